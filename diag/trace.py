@@ -1,0 +1,330 @@
+"""What a recording is: plain data, and its file format. Nothing here is specific to a framework.
+
+Sizes are bytes as requested unless a name says otherwise. Times are seconds from the start of the
+recording. A `site` is an index into `Trace.sites`. None means unknown.
+"""
+
+import gzip
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from diag.errors import InputError
+
+FORMAT_VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Positive = Annotated[int, Meta(ge=1, le=1 << 62)]
+Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+Basis = Literal["exact", "sampled", "estimated"]
+Kind = Literal["other", "parameters", "gradients", "optimiser state", "activations", "workspace"]
+# What a source was able to see. A rule or a column that needs something else is left unknown.
+Evidence = Literal[
+    "blocks",  # every allocation and its owner
+    "growth",  # memory gained per line
+    "engine",  # the queue, and each line's launches and waits
+    "operators",  # when operators ran
+    "shapes",  # the input shapes of calls
+    "holders",  # which variables refer to arrays
+    "utilisation",  # how busy the card was
+]
+
+EARLIER = 0  # the site of what was allocated or queued before the recording
+UNTRACED = 1  # the site of what no user line asked for
+HOST = "host"  # the device of resident-size samples
+
+
+class Row(Struct, omit_defaults=True, gc=False):
+    pass
+
+
+class Site(Struct, frozen=True, omit_defaults=True):
+    """A user's line, and the line of the recorded code that led there if that is another."""
+
+    file: str
+    line: Count
+    via_file: str = ""
+    via_line: Count = 0
+
+
+class Device(Row):
+    name: str
+    basis: Basis
+    peak_bytes: Count | None = None
+    start_bytes: Count | None = None
+    end_bytes: Count | None = None
+    peak_s: Seconds | None = None
+    measure: str = "live arrays"  # what the three figures count
+    virtual: bool = False
+    card: str = ""
+    capacity_bytes: Count | None = None
+    outside_bytes: Count | None = None  # the context and other processes
+    pool: str = ""
+    reserved_start_bytes: Count | None = None
+    reserved_peak_bytes: Count | None = None
+    reserved_end_bytes: Count | None = None
+    cached_end_bytes: Count | None = None
+    needed_bytes: Count | None = None  # the reserved peak had nothing been cached
+    predicted: dict[str, Count] = {}  # the reserved peak under each type of pool
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name.startswith("gpu")
+
+
+class Level(Row):
+    """A device at one instant. Thinning keeps the peaks."""
+
+    time_s: Seconds
+    device: str
+    live_bytes: Count | None = None
+    queue_depth: Count | None = None
+    rounded_bytes: Count | None = None  # the live blocks at the pool's sizes
+    reserved_bytes: Count | None = None
+
+
+class Sample(Row):
+    """What the system said about a card, or about this process's resident size."""
+
+    time_s: Seconds
+    device: str
+    used_bytes: Count | None = None
+    process_bytes: Count | None = None
+    utilisation: Annotated[float, Meta(ge=0, le=100)] | None = None
+
+
+class Holding(Row):
+    site: Count
+    device: str
+    kind: Kind = "other"
+    layer: str = ""
+    allocated_bytes: Count = 0
+    at_peak_bytes: Count = 0
+    queued_bytes: Count = 0  # the part of the peak that was freed when queued work finished
+    end_bytes: Count = 0
+    at_failure_bytes: Count = 0
+
+
+class Activity(Row):
+    site: Count
+    device: str
+    enqueue_s: Seconds = 0.0
+    blocked_s: Seconds = 0.0
+    waits: Count = 0
+    drains: Count = 0  # waits that left at most a quarter of the queue
+    tiny_waits: Count = 0  # waits for next to no work, straight after another wait
+    tiny_s: Seconds = 0.0  # their whole round trips
+    gaps: Count = 0  # times the engine had stood idle when this line called it
+    gap_s: Seconds = 0.0
+    tunings: Count = 0
+    tuning_s: Seconds = 0.0
+    pool_bytes: Count = 0  # by how much this line's requests grew the pool
+
+
+class Growth(Row):
+    """A line's allocations in order, cut into windows of `stride`."""
+
+    site: Count
+    device: str
+    allocations: Positive
+    stride: Positive
+    floors: list[Count]  # the least that the line held in each window
+    new_sizes: list[Count] = []  # sizes that it had not asked for before
+
+
+class Work(Row):
+    site: Count
+    device: str
+    operator: str
+    layer: str = ""
+    count: Count = 0
+    compute_s: Seconds = 0.0
+
+
+class Wait(Row):
+    site: Count
+    cause: Count  # the site that launched the work
+    seconds: Seconds
+
+
+class Share(Row):
+    site: Count
+    seconds: Seconds
+    idle_s: Seconds = 0.0
+    first_s: Seconds = 0.0
+    last_s: Seconds = 0.0
+
+
+class Repeat(Row):
+    """One call in the program, and when every `stride`-th visit to it came."""
+
+    site: Count
+    visits: Positive
+    work: Count
+    stride: Positive
+    times_s: Annotated[list[Seconds], Meta(min_length=1)]
+    last_s: Seconds
+
+
+class Shape(Row):
+    """The calls of one model or operator on one input shape."""
+
+    site: Count
+    name: str
+    style: str  # "eager", "graph", "executor" or "operator"
+    shape: Annotated[list[Count], Meta(max_length=32)]
+    calls: Positive
+    seen_s: Seconds
+    first_s: Seconds  # the cost of the first call
+    repeat_s: Seconds  # the cost of all the others
+    allocated_bytes: Count = 0
+    tunings: Count = 0
+
+
+class Moment(Row):
+    time_s: Seconds
+    site: Count
+    device: str
+    live_bytes: Count
+
+
+class Span(Row):
+    site: Count
+    device: str
+    operator: str
+    thread: Count
+    start_s: Seconds
+    end_s: Seconds
+    launch_s: Seconds | None = None
+    is_wait: bool = False
+
+
+class Failure(Row):
+    """The first allocation that failed."""
+
+    site: Count
+    device: str
+    time_s: Seconds
+    request_bytes: Count | None = None
+    live_bytes: Count | None = None
+    operator: str = ""
+    layer: str = ""
+    surfaced: Count = UNTRACED  # the wait that raised the error
+
+
+class Stall(Row):
+    site: Count
+    operator: str
+    time_s: Seconds
+    seconds: Seconds
+    blocked: Count = UNTRACED  # where the user's code stood
+
+
+class Holder(Row):
+    """What refers to memory that is still live at the end."""
+
+    name: str
+    how: Literal["variable", "view", "graph", "output", "traceback"]
+    site: Count
+    device: str
+    held_bytes: Count
+    arrays: Count = 0
+    used_bytes: Count = 0  # what a view shows of it
+
+
+class Trace(Struct, omit_defaults=True):
+    framework: str = ""
+    title: str = ""
+    created: str = ""
+    attached_s: Seconds = 0.0  # if the recorded code imported the framework, when that was done
+    wall_s: Seconds = 0.0  # until the user's code returned
+    total_s: Seconds = 0.0  # until its queued work was done
+    error: str = ""
+    evidence: list[Evidence] = []
+    notes: list[str] = []  # limits of this recording, a line each
+    environment: dict[str, str] = {}
+    settings: dict[str, str] = {}  # the framework's own environment variables
+    main_file: str = ""
+    sources: dict[str, dict[Count, str]] = {}
+    sites: list[Site] = msgspec.field(default_factory=lambda: [Site("", 0), Site("", 0)])
+    devices: list[Device] = []
+    levels: list[Level] = []
+    samples: list[Sample] = []
+    holdings: list[Holding] = []
+    activity: list[Activity] = []
+    growth: list[Growth] = []
+    work: list[Work] = []
+    waits: list[Wait] = []
+    python: list[Share] = []  # sampled: where Python stood, and for how much of that nothing ran
+    unfinished: list[Share] = []  # compute that ran after the user's code returned
+    queued_at_end: Count = 0
+    repeats: list[Repeat] = []
+    shapes: list[Shape] = []
+    moments: list[Moment] = []
+    spans: list[Span] = []  # the first ones only
+    stalls: list[Stall] = []
+    holders: list[Holder] = []
+    failure: Failure | None = None
+    eager_layers: list[str] = []  # layers that ran without a memory plan
+    self_tuning: list[str] = []  # operators that choose to tune, whatever the settings say
+    variables: dict[str, str] = {}  # a model's name to the user's name for it
+    values: list[float | None] | None = None  # what a trial returned, if that was numbers
+
+    @property
+    def virtual(self) -> bool:
+        return any(device.virtual for device in self.devices)
+
+
+class _Header(Struct):
+    format: str
+    version: int
+
+
+class _File(_Header):
+    trace: Trace
+
+
+def encode(trace: Trace) -> bytes:
+    plain = _printable(msgspec.to_builtins(_File("diag", FORMAT_VERSION, trace), str_keys=True))
+    return gzip.compress(plain, compresslevel=6, mtime=0)
+
+
+def _printable(content: Any) -> bytes:
+    try:
+        return msgspec.json.encode(content)
+    except UnicodeEncodeError:  # a file name that is not valid UTF-8
+        import json
+
+        return json.dumps(content, ensure_ascii=False).encode(errors="replace")
+
+
+def decode(text: str | bytes) -> Trace:
+    """The trace in a `.diag` file's JSON."""
+    try:
+        header = msgspec.json.decode(text, type=_Header)
+        if header.version > FORMAT_VERSION:
+            raise InputError(
+                f"it is format version {header.version}, and this diag reads up to "
+                f"{FORMAT_VERSION}: upgrade diag"
+            )
+        if header.format != "diag" or header.version < 1:
+            raise InputError("it does not start as a .diag file does")
+        trace = msgspec.json.decode(text, type=_File).trace
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"the .diag file is cut short or damaged ({error})") from None
+    _check_references(trace)
+    return trace
+
+
+def _check_references(trace: Trace) -> None:
+    tables = [value for value in msgspec.structs.astuple(trace) if isinstance(value, list)]
+    names = {device.name for device in trace.devices}
+    if len(trace.sites) <= UNTRACED or len(names) < len(trace.devices):
+        raise InputError("the .diag file is damaged (its sites or devices)")
+    for row in (row for table in [*tables, [trace.failure]] for row in table):
+        for field in ("site", "cause", "surfaced", "blocked"):
+            if getattr(row, field, 0) >= len(trace.sites):
+                raise InputError("the .diag file is damaged (a row names a line that is not there)")
+        if hasattr(row, "device") and not isinstance(row, Sample) and row.device not in names:
+            raise InputError("the .diag file is damaged (a row names a device that is not there)")

@@ -1,0 +1,52 @@
+"""Sizes and durations, to and from text."""
+
+import re
+
+from diag.errors import InputError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d*)?|\.\d+) *(?:([kmgt])(ib|b|i)?|b|bytes)?", re.IGNORECASE)
+
+
+def parse_size(value: str | float) -> int:
+    """Bytes from "12GiB", "512M" (both binary), "1.5 GB" (decimal) or a plain number."""
+    text = f"{value:.0f}" if isinstance(value, float) else str(value).strip()
+    if match := _SIZE.fullmatch(text):
+        number, prefix, suffix = match.groups()
+        base = 1000 if (suffix or "").lower() == "b" else 1024
+        total = round(float(number) * base ** (" kmgt".index(prefix.lower()) if prefix else 0))
+        if 0 < total < 1 << 60:
+            return int(total)
+    raise InputError(f"{value!r} is not a size: give a positive amount such as 512MiB or 12GiB")
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.1f}"
+
+
+def size(count: float | None) -> str:
+    if count is None or count != count:
+        return "unknown"
+    if abs(count) >= GIB:
+        return f"{count / GIB:,.2f} GiB"
+    for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
+        if abs(count) >= unit:
+            return f"{_figure(count / unit)} {name}"
+    return f"{count:.0f} B"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None or seconds != seconds:
+        return "unknown"
+    if abs(seconds) >= 120:
+        return f"{_figure(seconds / 60)} min"
+    if abs(seconds) >= 1:
+        return f"{seconds:.2f} s"
+    if abs(seconds) >= 1e-3:
+        return f"{_figure(seconds * 1e3)} ms"
+    return f"{seconds * 1e6:.0f} µs"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
