@@ -1,0 +1,292 @@
+/* The CUDA runtime and driver: devices, memory and errors. */
+#define _GNU_SOURCE
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "card.h"
+
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, NOT_SUPPORTED = 801 };
+enum { DEVICE_TO_HOST = 2 };
+enum { PAGE = 4096, PROCESSORS = 80, SHARED_PER_BLOCK = 48 << 10, SHARED_PER_PROCESSOR = 96 << 10 };
+
+/* Device memory is address space that nothing touches, so it takes no RAM. Small writes do go
+ * through, because MXNet reads back flags and counts that it has just set. */
+#define LARGEST_WRITE (MIB / 4)
+
+typedef struct {
+  size_t size;
+  int card;
+} Header; /* in the page before each block */
+
+Machine machine;
+static atomic_size_t used[MAX_CARDS];
+static atomic_bool has_context[MAX_CARDS];
+static atomic_long estimates[ESTIMATE_KINDS];
+static _Thread_local int current, last_error;
+
+API void diag_configure(const Machine* wanted) { machine = *wanted; }
+API long diag_estimates(enum Estimate kind) { return estimates[kind]; }
+
+size_t estimated(enum Estimate kind, size_t bytes) {
+  if (bytes) ++estimates[kind];
+  return bytes;
+}
+
+size_t card_used(int card) { return used[card] + (has_context[card] ? machine.context : 0); }
+
+void card_uuid(int card, unsigned char uuid[16]) {
+  memset(uuid, 0, 16);
+  uuid[0] = 0xd1;
+  uuid[1] = 0xa9;
+  uuid[3] = card;
+}
+
+static int fail(int error) { return last_error = error; }
+static int is_device(int device) { return device >= 0 && device < machine.visible_count; }
+
+static int current_card(void) {
+  const int card = machine.visible[current];
+  has_context[card] = 1;
+  return card;
+}
+
+API int cudaMalloc(void** address, size_t size) {
+  const int card = current_card();
+  *address = NULL;
+  if (!size) return OK;
+  size_t before = used[card];
+  do {
+    if (size > machine.capacity - machine.context - before) return fail(OUT_OF_MEMORY);
+  } while (!atomic_compare_exchange_weak(&used[card], &before, before + size));
+  char* block = mmap(NULL, size + PAGE, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (block == MAP_FAILED) { /* the host's limit, which must not pass for the card's */
+    used[card] -= size;
+    return fail(NOT_SUPPORTED);
+  }
+  madvise(block, size + PAGE, MADV_NOHUGEPAGE);
+  *(Header*)block = (Header){size, card};
+  *address = block + PAGE;
+  return OK;
+}
+
+API int cudaFree(char* address) {
+  if (!address) return OK;
+  const Header header = *(Header*)(address - PAGE);
+  munmap(address - PAGE, header.size + PAGE);
+  used[header.card] -= header.size;
+  return OK;
+}
+
+API int cudaMallocPitch(void** address, size_t* pitch, size_t width, size_t height) {
+  *pitch = (width + 511) / 512 * 512;
+  return cudaMalloc(address, *pitch * height);
+}
+
+API int cudaMemGetInfo(size_t* free_bytes, size_t* total) {
+  *total = machine.capacity;
+  *free_bytes = machine.capacity - card_used(current_card());
+  return OK;
+}
+
+API int cudaHostAlloc(void** address, size_t size) {
+  return posix_memalign(address, PAGE, size) ? fail(OUT_OF_MEMORY) : OK;
+}
+
+API int cudaFreeHost(void* address) {
+  free(address);
+  return OK;
+}
+
+API int cudaMemcpy2DAsync(char* to, size_t to_pitch, const char* from, size_t from_pitch,
+                          size_t width, size_t height, int kind) {
+  if (kind == DEVICE_TO_HOST || width * height <= LARGEST_WRITE)
+    for (size_t row = 0; width && row < height; ++row)
+      memmove(to + row * to_pitch, from + row * from_pitch, width);
+  return OK;
+}
+
+API int cudaMemcpy(void* to, const void* from, size_t size, int kind) {
+  return cudaMemcpy2DAsync(to, size, from, size, size, 1, kind);
+}
+API int cudaMemcpyAsync(void*, const void*, size_t, int) __attribute__((alias("cudaMemcpy")));
+
+API int cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int from_device,
+                            size_t size) {
+  return is_device(to_device) && is_device(from_device) ? cudaMemcpy(to, from, size, 0)
+                                                        : fail(INVALID_DEVICE);
+}
+
+API int cudaMemsetAsync(void* address, int value, size_t size) {
+  if (size <= LARGEST_WRITE) memset(address, value, size);
+  return OK;
+}
+
+API int cudaGetDeviceCount(int* count) {
+  *count = machine.visible_count;
+  return OK;
+}
+
+API int cudaGetDevice(int* device) {
+  *device = current;
+  return OK;
+}
+
+API int cudaSetDevice(int device) {
+  if (!is_device(device)) return fail(INVALID_DEVICE);
+  current = device;
+  return OK;
+}
+
+API int cudaDriverGetVersion(int* version) {
+  *version = 11020;
+  return OK;
+}
+
+API int cudaDeviceCanAccessPeer(int* can) {
+  *can = 1;
+  return OK;
+}
+
+API int cudaDeviceGetP2PAttribute(int* value) {
+  *value = 1;
+  return OK;
+}
+
+API int cudaDeviceGetAttribute(int* value, int attribute, int device) {
+  const struct {
+    int attribute, value;
+  } known[] = {
+      {1, 1024},                  /* threads per block */
+      {5, INT32_MAX},             /* grid x: CUB loops for ever on 0 */
+      {6, 65535},                 /* grid y */
+      {7, 65535},                 /* grid z */
+      {8, SHARED_PER_BLOCK},      /* shared memory per block */
+      {10, 32},                   /* warp size */
+      {16, PROCESSORS},           /* multiprocessors */
+      {39, 2048},                 /* threads per multiprocessor */
+      {75, machine.major},        /* compute capability */
+      {76, machine.minor},        /* compute capability */
+      {81, SHARED_PER_PROCESSOR}, /* shared memory per multiprocessor */
+      {95, 1},                    /* cooperative launch */
+      {97, SHARED_PER_PROCESSOR}, /* shared memory per block, opted in */
+  };
+  if (!is_device(device)) return fail(INVALID_DEVICE);
+  for (size_t i = 0; i < sizeof known / sizeof *known; ++i) {
+    if (known[i].attribute != attribute) continue;
+    *value = known[i].value;
+    return OK;
+  }
+  return fail(NOT_SUPPORTED);
+}
+
+/* cudaDeviceProp, as far as MXNet reads it. */
+typedef struct {
+  char name[256];
+  unsigned char uuid[16];
+  char luid[8];
+  unsigned luid_mask;
+  size_t total_memory, shared_per_block;
+  int registers_per_block, warp_size;
+  size_t pitch;
+  int threads_per_block, block_size[3], grid_size[3], clock_rate;
+  size_t constant_memory;
+  int major, minor;
+  size_t texture_alignment, texture_pitch_alignment;
+  int overlap, processors;
+  char rest[320];
+} Properties;
+_Static_assert(sizeof(Properties) == 712, "the size of cudaDeviceProp in CUDA 11.0");
+
+API int cudaGetDeviceProperties(Properties* properties, int device) {
+  if (!is_device(device)) return fail(INVALID_DEVICE);
+  *properties = (Properties){.total_memory = machine.capacity,
+                             .shared_per_block = SHARED_PER_BLOCK,
+                             .warp_size = 32,
+                             .threads_per_block = 1024,
+                             .block_size = {1024, 1024, 64},
+                             .grid_size = {INT32_MAX, 65535, 65535},
+                             .major = machine.major,
+                             .minor = machine.minor,
+                             .processors = PROCESSORS};
+  memcpy(properties->name, machine.name, sizeof machine.name);
+  card_uuid(machine.visible[device], properties->uuid);
+  return OK;
+}
+
+/* cudaFuncAttributes. CUB chooses its tile sizes, and so its scratch space, by `ptx`. */
+typedef struct {
+  size_t shared, constant, local;
+  int threads_per_block, registers, ptx, binary, cache_mode, dynamic_shared, carveout;
+} KernelAttributes;
+
+API int cudaFuncGetAttributes(KernelAttributes* attributes) {
+  const int version = machine.major * 10 + machine.minor;
+  *attributes = (KernelAttributes){.threads_per_block = 1024, .ptx = version, .binary = version};
+  return OK;
+}
+
+API int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
+  *blocks = 2;
+  return OK;
+}
+
+API int cudaPeekAtLastError(void) { return last_error; }
+
+API int cudaGetLastError(void) {
+  const int error = last_error;
+  last_error = OK;
+  return error;
+}
+
+API const char* cudaGetErrorString(int error) {
+  switch (error) {
+    case OK:
+      return "no error";
+    case OUT_OF_MEMORY:
+      return "out of memory";
+    case INVALID_DEVICE:
+      return "invalid device ordinal";
+    default:
+      return "diag's virtual GPU does not model this call";
+  }
+}
+API const char* cudaGetErrorName(int) __attribute__((alias("cudaGetErrorString")));
+
+API int cuGetErrorString(int error, const char** text) {
+  *text = cudaGetErrorString(error);
+  return OK;
+}
+
+API int cuDeviceGet(int* handle, int device) {
+  *handle = device;
+  return is_device(device) ? OK : INVALID_DEVICE;
+}
+
+API int cuDeviceGetUuid(unsigned char uuid[16], int device) {
+  if (!is_device(device)) return INVALID_DEVICE;
+  card_uuid(machine.visible[device], uuid);
+  return OK;
+}
+
+/* hybridize() compiles fused kernels, which here are empty. */
+API int nvrtcGetPTXSize(void* program, size_t* size) {
+  *size = 2;
+  return program ? OK : INVALID_VALUE;
+}
+API int nvrtcGetProgramLogSize(void*, size_t*) __attribute__((alias("nvrtcGetPTXSize")));
+
+API int nvrtcGetPTX(void* program, char* text) {
+  strcpy(text, " ");
+  return program ? OK : INVALID_VALUE;
+}
+API int nvrtcGetProgramLog(void*, char*) __attribute__((alias("nvrtcGetPTX")));
+
+API int nvrtcGetLoweredName(void* program, const char* name, const char** lowered) {
+  *lowered = "kernel";
+  return program && name ? OK : INVALID_VALUE;
+}
+API const char* nvrtcGetErrorString(int) __attribute__((alias("cudaGetErrorString")));

@@ -1,0 +1,104 @@
+/* NVML over the same cards. Like the real one it numbers them whatever CUDA can see. */
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "card.h"
+
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7 };
+
+typedef uintptr_t Handle; /* the card's number plus one */
+
+typedef struct {
+  size_t total, free, used;
+} Memory;
+
+typedef struct {
+  unsigned version;
+  size_t total, reserved, free, used;
+} Memory2;
+
+typedef struct {
+  unsigned pid;
+  size_t used;
+  unsigned gpu_instance, compute_instance;
+} Process;
+
+API int nvmlInitWithFlags(void) { return OK; }
+API int nvmlInit_v2(void) { return OK; }
+API int nvmlShutdown(void) { return OK; }
+API const char* nvmlErrorString(void) { return "diag's virtual GPU does not model this query"; }
+
+/* Nothing runs on a virtual card, so it has no utilisation to report. */
+API int nvmlDeviceGetUtilizationRates(void) { return NOT_SUPPORTED; }
+API int nvmlDeviceGetMigMode(void) { return NOT_SUPPORTED; }
+
+API int nvmlSystemGetDriverVersion(char* text, unsigned size) {
+  snprintf(text, size, "virtual");
+  return OK;
+}
+
+API int nvmlSystemGetCudaDriverVersion(int* version) {
+  *version = 11020;
+  return OK;
+}
+
+API int nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = machine.count;
+  return OK;
+}
+
+API int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle* handle) {
+  *handle = index + 1;
+  return index < (unsigned)machine.count ? OK : INVALID_ARGUMENT;
+}
+
+API int nvmlDeviceGetName(Handle handle, char* text, unsigned size) {
+  snprintf(text, size, "%s", machine.name);
+  return OK;
+}
+
+API int nvmlDeviceGetCudaComputeCapability(Handle handle, int* major, int* minor) {
+  *major = machine.major;
+  *minor = machine.minor;
+  return OK;
+}
+
+API int nvmlDeviceGetUUID(Handle handle, char* text, unsigned size) {
+  unsigned char uuid[16];
+  if (size < sizeof "GPU-01234567-0123-0123-0123-0123456789ab") return INSUFFICIENT_SIZE;
+  card_uuid(handle - 1, uuid);
+  text += sprintf(text, "GPU-");
+  for (int i = 0; i < 16; ++i)
+    text += sprintf(text, i == 4 || i == 6 || i == 8 || i == 10 ? "-%02x" : "%02x", uuid[i]);
+  return OK;
+}
+
+API int nvmlDeviceGetHandleByUUID(const char* wanted, Handle* handle) {
+  char uuid[48];
+  for (*handle = 1; *handle <= (Handle)machine.count; ++*handle)
+    if (nvmlDeviceGetUUID(*handle, uuid, sizeof uuid) == OK && !strcmp(uuid, wanted)) return OK;
+  return NOT_FOUND;
+}
+
+API int nvmlDeviceGetMemoryInfo(Handle handle, Memory* memory) {
+  const size_t used = card_used(handle - 1);
+  *memory = (Memory){machine.capacity, machine.capacity - used, used};
+  return OK;
+}
+
+API int nvmlDeviceGetMemoryInfo_v2(Handle handle, Memory2* memory) {
+  const size_t used = card_used(handle - 1);
+  *memory = (Memory2){memory->version, machine.capacity, 0, machine.capacity - used, used};
+  return OK;
+}
+
+API int nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned* count, Process* list) {
+  const size_t used = card_used(handle - 1);
+  const unsigned room = *count;
+  *count = used > 0;
+  if (*count > room) return INSUFFICIENT_SIZE;
+  if (used) *list = (Process){getpid(), used, UINT32_MAX, UINT32_MAX};
+  return OK;
+}
