@@ -1,0 +1,64 @@
+"""What the recorder asks of a framework's probe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from diag.probes.sites import Sites
+from diag.trace import Trace
+
+
+class Unavailable(Exception):
+    """A probe cannot attach. The message says why, in a line."""
+
+
+@dataclass
+class Reading:
+    """A device right now."""
+
+    live: int | None = None
+    reserved: int | None = None
+    queue: int | None = None
+
+
+@dataclass
+class Oldest:
+    """The operator that the engine has been on longest."""
+
+    operator: str
+    site: Callable[[], int]  # looked up only if it has to be named
+    quiet_s: float  # since anything last finished
+
+
+@dataclass
+class Status:
+    devices: dict[str, Reading] = field(default_factory=dict)
+    pending: int | None = None  # everything in the engine, traced or not
+    oldest: Oldest | None = None
+
+
+@dataclass
+class Root:
+    """Where the search for who holds an array starts."""
+
+    name: str
+    how: str  # as in trace.Holder
+    value: Any
+
+
+class Probe(Protocol):
+    """Creating one starts it."""
+
+    def __init__(self, sites: Sites, zero_ns: int) -> None: ...
+
+    def status(self) -> Status:
+        """Called from the sampler's thread."""
+
+    def close(self) -> None:
+        """The user's code has returned."""
+
+    def settled(self) -> bool:
+        """Whether the work launched before `close` is done."""
+
+    def finish(self, trace: Trace, roots: Callable[[], list[Root]]) -> None:
+        """Remove every hook, and add what was seen to `trace`."""

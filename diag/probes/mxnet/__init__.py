@@ -1,0 +1,1 @@
+"""The MXNet probe. docs/how-it-works.md describes it."""

@@ -1,0 +1,60 @@
+// Hooks on MXNet's C functions: they time each call, and let its operators share one stack walk.
+#include <array>
+#include <utility>
+
+#include "hooks.h"
+#include "thread.h"
+
+namespace diag {
+namespace {
+
+using Word = uintptr_t;
+using CFunction = int (*)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
+
+constexpr size_t kMaxCallHooks = 48;
+
+struct {
+  CFunction functions[kMaxCallHooks];
+  Kind function_kinds[kMaxCallHooks];
+} real;
+
+// Arguments that the real function does not take are read from the caller's stack and ignored.
+template <size_t kIndex>
+int Called(Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j, Word k,
+           Word l) {
+  Thread& thread = ThisThread();
+  Call call;
+  call.kind = real.function_kinds[kIndex];
+  Assign current(thread.call, &call);
+  const Nanos start = Now();
+  const int status = real.functions[kIndex](a, b, c, d, e, f, g, h, i, j, k, l);
+  if (call.located)
+    InSession([&](State& state, Session&) {
+      const DeviceId device = state.ledger->Find(thread.context);
+      const Nanos spent = std::max<Nanos>(Now() - start - call.blocked, 0);
+      state.Each([&](Recording& recording) { recording.Enqueued(call.origin, device, spent); });
+    });
+  return status;
+}
+
+template <size_t... kIndices>
+constexpr std::array<CFunction, kMaxCallHooks> CallHooks(std::index_sequence<kIndices...>) {
+  return {Called<kIndices>...};
+}
+
+}  // namespace
+
+void* CallHook(void* function, Kind kind) {
+  static constexpr auto kHooks = CallHooks(std::make_index_sequence<kMaxCallHooks>());
+  const auto target = reinterpret_cast<CFunction>(function);
+  for (size_t i = 0; i < kMaxCallHooks; ++i) {
+    if (!real.functions[i]) {
+      real.functions[i] = target;
+      real.function_kinds[i] = kind;
+    }
+    if (real.functions[i] == target) return reinterpret_cast<void*>(kHooks[i]);
+  }
+  return nullptr;
+}
+
+}  // namespace diag

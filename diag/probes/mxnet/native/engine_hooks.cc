@@ -1,0 +1,331 @@
+// Hooks on MXNet's engine: an operator is pushed, runs and completes; a thread waits.
+#include <dlfcn.h>
+
+#include <cstring>
+#include <new>
+#include <utility>
+
+#include "hooks.h"
+#include "thread.h"
+
+namespace diag {
+namespace {
+
+using Variables = std::vector<void*>;
+using Arrays = std::vector<const abi::Array*>;
+using CudnnFind = int (*)(void*, void*, void*, void*, void*, int, int*, void*);
+
+constexpr Nanos kLongGap = 500'000;  // Python launches an operator in a tenth of this
+constexpr int kFewOperators = 8;     // what an indexing expression can launch
+constexpr Nanos kQuickTrip = 1'000'000;
+
+struct {
+  void (*push)(abi::Engine*, abi::Operator*, abi::Context, int, bool);
+  // A std::function is passed by value as a pointer to the caller's copy.
+  void (*push_sync)(abi::Engine*, abi::SyncFn*, abi::Context, const Variables&, const Variables&,
+                    abi::Property, int, const char*);
+  void (*execute)(abi::Engine*, abi::RunContext, abi::OperatorBlock*);
+  void (*complete)(abi::Engine*, abi::Operator*);
+  void (*wait_for_variable)(abi::Engine*, void*);
+  void (*wait_for_all)(abi::Engine*);
+  int (*bulk_size)(abi::Engine*);
+  // Imperative::InvokeOp returns its state through a hidden first argument.
+  void* (*invoke)(void*, void*, const abi::Context*, const abi::Node*, const Arrays&, void*, void*,
+                  int, void*);
+  CudnnFind cudnn_find[3];
+} real;
+
+// The engine's own deletes and waits. WaitToWrite pushes a nameless write.
+bool IsBookkeeping(const abi::Operator& op) {
+  return op.property == abi::kDeleteVar || op.is_wait ||
+         (!*op.name && op.reads.empty() && op.writes.size() == 1);
+}
+
+bool Equal(const char* a, const char* b) { return std::strcmp(a, b) == 0; }
+
+// Counts the time for which the engine had nothing to do before this call.
+void EndGap(State& state, Session& session, const Origin& origin, DeviceId device) {
+  const Nanos since = session.idle_since;
+  if (session.depth == 0 && origin.time - since >= kLongGap)
+    state.Each([&](Recording& recording) { recording.Starved(origin, device, since); });
+  session.idle_since = std::max(since, origin.time);
+}
+
+// Names an operator, counts it, and returns its device. Needs the lock.
+DeviceId Launch(State& state, Session& session, Thread& thread, Origin& origin, uint64_t point,
+                const char* name, abi::Context context) {
+  const DeviceId device = state.ledger->Find(context);
+  origin.name = session.names.Intern(name);
+  // Autograd numbers its nodes; only a graph's own names say which layer they belong to.
+  if (const abi::Node* node = thread.node; node && *node->name &&
+                                           std::strncmp(node->name, "node_", 5) != 0 &&
+                                           (origin.layer || origin.kind))
+    origin.layer = session.names.Intern(node->name);
+  EndGap(state, session, origin, device);
+  state.Each([&](Recording& recording) { recording.Launched(origin, device, point); });
+  thread.context = context;
+  ++thread.launched_since_wait;
+  return device;
+}
+
+void Count(State& state, Session& session, const Queued& entry, int sign, Nanos now) {
+  if (sign < 0 || session.depth == 0) session.last_progress = now;
+  session.depth += sign * entry.weight;
+  if (session.depth == 0) session.idle_since = now;
+  state.ledger->devices[entry.device].queue += sign * entry.weight;
+  state.Each([&](Recording& recording) { recording.Changed(entry.device, now); });
+}
+
+void Push(abi::Engine* engine, abi::Operator* op, abi::Context context, int priority,
+          bool profiling) {
+  if (!IsBookkeeping(*op)) {
+    Thread& thread = ThisThread();
+    const bool bulk = thread.bulk_size && Equal(op->name, "ImperativeBulk");
+    uint64_t point = 0;
+    Origin origin = bulk ? thread.bulk_origin : CurrentOrigin(thread, &point);
+    const int weight = bulk ? std::exchange(thread.bulk_size, 0) : 1;
+    InSession([&](State& state, Session& session) {
+      if (bulk) origin.name = session.names.Intern(op->name);
+      const DeviceId device =
+          bulk ? state.ledger->Find(context)
+               : Launch(state, session, thread, origin, point, op->name, context);
+      Count(state, session, session.queue.Push({op, origin, device, weight}), +1, Now());
+    });
+  }
+  real.push(engine, op, context, priority, profiling);
+}
+
+// One operator of a bulk. The engine sees only the bulk, so each reports for itself.
+struct Member {
+  abi::SyncFn run;
+  Origin origin;
+  std::atomic<int> copies{1};
+
+  // Puts a Member around `function`, taking over what it holds.
+  static void Wrap(abi::SyncFn& function, const Origin& origin) {
+    if (auto* member = new (std::nothrow) Member{function, origin})
+      function = {
+          {member, nullptr}, Manage, [](const abi::SyncFn::Data& data, abi::RunContext context) {
+            static_cast<Member*>(data.pointer)->Run(context);
+          }};
+  }
+
+  static bool Manage(abi::SyncFn::Data& to, const abi::SyncFn::Data& from,
+                     abi::SyncFn::Operation operation) {
+    auto* member = static_cast<Member*>(from.pointer);
+    if (operation == abi::SyncFn::kClone) {
+      ++member->copies;
+      to = from;
+    } else if (operation != abi::SyncFn::kDestroy) {
+      member->run.manage(to, member->run.data, operation);
+    } else if (--member->copies == 0) {
+      member->run.manage(member->run.data, member->run.data, operation);
+      delete member;
+    }
+    return false;
+  }
+
+  void Run(abi::RunContext context) const {
+    Thread& thread = ThisThread();
+    Assign<const Origin*> running(thread.running, &origin);
+    const Nanos start = Now();
+    run.invoke(run.data, context);
+    InSession([&](State& state, Session& session) {
+      const Nanos end = session.last_progress = Now();
+      Queued* bulk = session.queue.Find(thread.running_op);
+      if (!bulk) return;
+      bulk->members += end - start;
+      state.Each([&](Recording& recording) {
+        recording.Ran(origin, bulk->device, thread.Id(), start, end, end - start);
+      });
+    });
+  }
+};
+
+void PushSync(abi::Engine* engine, abi::SyncFn* function, abi::Context context,
+              const Variables& reads, const Variables& writes, abi::Property property, int priority,
+              const char* name) {
+  // The test by which ThreadedEngine::PushSync chooses to gather it into a bulk.
+  if (property == abi::kNormal && !priority && real.bulk_size(engine)) {
+    Thread& thread = ThisThread();
+    uint64_t point = 0;
+    thread.bulk_origin = CurrentOrigin(thread, &point);
+    Origin origin = thread.bulk_origin;
+    InSession([&](State& state, Session& session) {
+      Launch(state, session, thread, origin, point, name ? name : "", context);
+    });
+    Member::Wrap(*function, origin);
+    ++thread.bulk_size;
+  }
+  real.push_sync(engine, function, context, reads, writes, property, priority, name);
+}
+
+void Execute(abi::Engine* engine, abi::RunContext context, abi::OperatorBlock* block) {
+  const abi::Operator* op = block->op;
+  Thread& thread = ThisThread();
+  if (IsBookkeeping(*op)) return real.execute(engine, context, block);
+  Origin origin;
+  InSession([&](State& state, Session& session) {
+    Queued* entry = session.queue.Find(op);
+    const Nanos now = Now();
+    if (!entry) {  // queued before the recording
+      entry = &session.queue.Push({op, origin, state.ledger->Find(block->context), 1});
+      state.Each([&](Recording& recording) { recording.Launched(origin, entry->device, 0); });
+      Count(state, session, *entry, +1, now);
+    }
+    entry->start = now;
+    entry->thread = thread.Id();
+    origin = entry->origin;
+  });
+  if (op->property != abi::kAsync) thread.engine_worker = true;
+  Assign<const Origin*> running(thread.running, &origin);
+  Assign running_op(thread.running_op, op);
+  real.execute(engine, context, block);
+}
+
+// May come on another thread than Execute, and later: Python operators and kvstore do so.
+void Complete(abi::Engine* engine, abi::Operator* op) {
+  Tracer& self = *tracer;
+  ++self.completing;
+  Finally done([&] { --self.completing; });
+  if (IsBookkeeping(*op)) return real.complete(engine, op);
+  InSession([&](State& state, Session& session) {
+    Queued* entry = session.queue.Find(op);
+    if (!entry) return;
+    const Nanos now = Now();
+    const Nanos start = entry->start ? entry->start : now;
+    state.Each([&](Recording& recording) {
+      recording.Ran(entry->origin, entry->device, entry->thread, start, now,
+                    std::max<Nanos>(now - start - entry->members, 0));
+    });
+    Count(state, session, *entry, -1, now);
+    session.queue.Remove(entry);
+  });
+  Assign completing(ThisThread().completing, true);
+  real.complete(engine, op);
+}
+
+template <typename Fn>
+void Waiting(void* variable, Fn block) {
+  Thread& thread = ThisThread();
+  if (thread.running) return block();  // part of an operator's own time
+  Wait wait{CurrentOrigin(thread)};
+  int64_t depth = 0;
+  InSession([&](State& state, Session& session) {
+    wait.device = state.ledger->Find(thread.context);
+    EndGap(state, session, wait.origin, wait.device);
+    wait.origin.time = Now();
+    wait.thread = thread.Id();
+    depth = session.depth;
+    if (variable && state.ledger->devices[wait.device].queue != depth)
+      wait.devices = session.queue.DevicesBehind(variable);
+    if (!(wait.devices >> wait.device & 1)) wait.device = __builtin_ctzll(wait.devices);
+    const Nanos trip = wait.origin.time - thread.last_wait_end;
+    if (thread.launched_since_wait <= kFewOperators && trip < kQuickTrip) wait.round_trip = trip;
+    state.Each([&](Recording& recording) { recording.WaitBegan(&wait); });
+  });
+  const int exceptions = std::uncaught_exceptions();
+  Finally ended([&] {
+    const bool raised = std::uncaught_exceptions() > exceptions;
+    InSession([&](State& state, Session& session) {
+      const Nanos now = thread.last_wait_end = Now();
+      thread.launched_since_wait = 0;
+      if (thread.call) thread.call->blocked += now - wait.origin.time;
+      if (session.depth == 0) session.idle_since = now;
+      wait.drained = depth > 0 && session.depth <= depth / 4;
+      state.Each([&](Recording& recording) { recording.WaitEnded(&wait, raised, now); });
+    });
+  });
+  block();
+}
+
+void WaitForVariable(abi::Engine* engine, void* variable) {
+  Waiting(variable, [&] { real.wait_for_variable(engine, variable); });
+}
+
+void WaitForAll(abi::Engine* engine) {
+  Waiting(nullptr, [&] { real.wait_for_all(engine); });
+}
+
+// Back ends keep a plan, a buffer or a tuned algorithm for each input shape of these.
+bool CachesByShape(const char* type) {
+  for (const char* name : {"Convolution", "Deconvolution", "Pooling", "FullyConnected", "RNN"})
+    if (*type == *name && Equal(type, name)) return true;
+  return false;
+}
+
+void* Invoke(void* result, void* self, const abi::Context* context, const abi::Node* node,
+             const Arrays& inputs, void* outputs, void* requests, int mode, void* op_state) {
+  Thread& thread = ThisThread();
+  const char* type = node->type->name;
+  if (thread.call && !inputs.empty() && CachesByShape(type)) {
+    const bool alone = !CurrentOrigin(thread).shape;
+    InSession([&](State& state, Session& session) {
+      if (alone) NoteShape(state, thread.call->origin, "operator", type, *inputs[0]);
+      for (const auto* attribute = node->first_attribute; attribute; attribute = attribute->next)
+        if (Equal(attribute->key, "cudnn_tune") && !Equal(attribute->value, "off") &&
+            !Equal(attribute->value, "None") && session.self_tuning.size() < 1000)
+          session.self_tuning.insert(*node->name ? node->name : type);
+    });
+  }
+  Assign launching(thread.node, node);
+  return real.invoke(result, self, context, node, inputs, outputs, requests, mode, op_state);
+}
+
+template <int kIndex>
+int Tune(void* cudnn, void* a, void* b, void* c, void* d, int wanted, int* found, void* results) {
+  const Nanos start = Now();
+  const int status = real.cudnn_find[kIndex](cudnn, a, b, c, d, wanted, found, results);
+  Thread& thread = ThisThread();
+  const Origin origin = CurrentOrigin(thread);
+  InSession([&](State& state, Session& session) {
+    const Queued* entry = session.queue.Find(thread.running_op);
+    const DeviceId device = entry ? entry->device : state.ledger->Find(thread.context);
+    const Nanos now = session.last_progress = Now();
+    state.Each([&](Recording& recording) { recording.Tuned(origin, device, now - start); });
+  });
+  return status;
+}
+
+}  // namespace
+
+const char* FindEngineHooks(void* library, abi::Engine* engine, Patches& patches) {
+  const char* symbol = "_ZNK5mxnet6engine14ThreadedEngine9bulk_sizeEv";
+  real.bulk_size = reinterpret_cast<int (*)(abi::Engine*)>(dlsym(library, symbol));
+  if (!real.bulk_size) return symbol;
+  autograd_is_recording =
+      reinterpret_cast<int (*)(bool*)>(dlsym(library, symbol = "MXAutogradIsRecording"));
+  auto method = [&](const char* name, auto hook, auto* original) {
+    return patches.AddVirtual(library, engine->vtable, symbol = name, hook, original);
+  };
+  auto import = [&](const char* name, auto hook, auto* original) {
+    return patches.AddImport(library, symbol = name, hook, original);
+  };
+  // Completion comes first: it must see every operator that the other hooks have noted.
+  const bool found =
+      autograd_is_recording &&
+      import("_ZN5mxnet6engine14ThreadedEngine10OnCompleteEPNS0_11ThreadedOprE", Complete,
+             &real.complete) &&
+      import("_ZN5mxnet6engine14ThreadedEngine15ExecuteOprBlockENS_10RunContextEPNS0_8OprBlockE",
+             Execute, &real.execute) &&
+      import(
+          "_ZN5mxnet10Imperative8InvokeOpERKNS_7ContextERKN4nnvm9NodeAttrsERKSt6vectorIPNS_"
+          "7NDArrayESaISA_EESE_RKS8_INS_9OpReqTypeESaISF_EENS_12DispatchModeENS_10OpStatePtrE",
+          Invoke, &real.invoke) &&
+      method("_ZN5mxnet6engine14ThreadedEngine4PushEPNS0_3OprENS_7ContextEib", Push, &real.push) &&
+      method(
+          "_ZN5mxnet6engine14ThreadedEngine8PushSyncESt8functionIFvNS_10RunContextEEENS_"
+          "7ContextERKSt6vectorIPNS0_3VarESaIS9_EESD_NS_10FnPropertyEiPKc",
+          PushSync, &real.push_sync) &&
+      method("_ZN5mxnet6engine14ThreadedEngine10WaitForVarEPNS0_3VarE", WaitForVariable,
+             &real.wait_for_variable) &&
+      method("_ZN5mxnet6engine14ThreadedEngine10WaitForAllEv", WaitForAll, &real.wait_for_all);
+  if (!found) return symbol;
+  // Absent from the CPU wheel.
+  import("cudnnFindConvolutionForwardAlgorithm", Tune<0>, &real.cudnn_find[0]);
+  import("cudnnFindConvolutionBackwardDataAlgorithm", Tune<1>, &real.cudnn_find[1]);
+  import("cudnnFindConvolutionBackwardFilterAlgorithm", Tune<2>, &real.cudnn_find[2]);
+  return nullptr;
+}
+
+}  // namespace diag

@@ -1,0 +1,154 @@
+// Writes a recording as JSON, under the field names of trace.py.
+#include "json.h"
+#include "recording.h"
+
+namespace diag {
+namespace {
+
+constexpr const char* kKinds[] = {"other",           "parameters",  "gradients",
+                                  "optimiser state", "activations", "workspace"};
+
+}  // namespace
+
+std::string Recording::Export(const Names& names, const Names& shapes, const Stacks::Table& stacks,
+                              Nanos zero) {
+  Json json;
+  auto at = [&](Nanos time) { return Seconds{std::max(time, start_) - zero}; };
+  auto device = [&](DeviceId id) { return ledger_.devices[id].name(); };
+  auto table = [&](const char* name, auto fill) { json.Key(name).List(fill); };
+  for (size_t id = 0; id < devices_.size(); ++id)
+    if (devices_[id].used) Changed(id, Now());
+
+  json.Object([&] {
+    json.Fields("queued_at_end", queued_at_close_);
+    table("chains", [&] {
+      for (const auto& chain : stacks.chains)
+        json.List([&] {
+          for (const auto& [file, line] : chain) json.Row("file", stacks.files[file], "line", line);
+        });
+    });
+    table("devices", [&] {
+      for (size_t id = 0; id < devices_.size(); ++id) {
+        const DeviceRecord& record = devices_[id];
+        const Device& state = ledger_.devices[id];
+        if (!record.used) continue;
+        json.Object([&] {
+          json.Fields("name", state.name(), "basis", "exact", "start_bytes", record.start,
+                      "peak_bytes", record.peak, "end_bytes", state.live, "peak_s",
+                      at(record.peak_time));
+          if (!state.is_gpu()) return;
+          json.Fields("pool", kPoolNames[state.pool], "reserved_start_bytes", record.reserved_start,
+                      "reserved_peak_bytes", record.reserved_peak, "reserved_end_bytes",
+                      state.reserved(), "cached_end_bytes",
+                      std::max<Bytes>(state.pooled - state.rounded, 0), "needed_bytes",
+                      record.needed_peak);
+          if (state.capacity)
+            json.Fields("capacity_bytes", state.capacity, "outside_bytes", state.outside);
+          json.Key("predicted").Object([&] {
+            for (int type = 0; type < kPoolTypes; ++type)
+              json.Fields(kPoolNames[type], record.predicted[type]);
+          });
+        });
+      }
+    });
+    table("levels", [&] {
+      for (size_t id = 0; id < devices_.size(); ++id) {
+        if (!devices_[id].used) continue;
+        for (const Level& level : devices_[id].timeline.Levels())
+          json.Object([&] {
+            json.Fields("time_s", at(level.time), "device", device(id), "live_bytes", level.live,
+                        "queue_depth", level.queue);
+            if (ledger_.devices[id].is_gpu())
+              json.Fields("rounded_bytes", level.rounded, "reserved_bytes", level.reserved);
+          });
+      }
+    });
+    table("holdings", [&] {
+      for (auto& [key, row] : holdings_) {
+        Settle(row, key.device);
+        if (!row.allocated && !row.at_peak && !row.live) continue;
+        json.Row("site", key.site, "device", device(key.device), "kind", kKinds[key.detail],
+                 "layer", names[key.layer], "allocated_bytes", row.allocated, "at_peak_bytes",
+                 row.at_peak, "queued_bytes", row.queued, "end_bytes", row.live, "at_failure_bytes",
+                 row.at_failure);
+      }
+    });
+    table("activity", [&] {
+      for (const auto& [key, row] : activity_)
+        json.Row("site", key.site, "device", device(key.device), "enqueue_s", Seconds{row.enqueue},
+                 "blocked_s", Seconds{row.blocked}, "waits", row.waits, "drains", row.drains,
+                 "tiny_waits", row.tiny_waits, "tiny_s", Seconds{row.tiny}, "gaps", row.gaps,
+                 "gap_s", Seconds{row.starved}, "tunings", row.tunings, "tuning_s",
+                 Seconds{row.tuning}, "pool_bytes", row.pool_growth);
+    });
+    table("growth", [&] {
+      for (const auto& entry : activity_) {
+        const auto& growth = entry.second.growth;
+        if (!growth.count) continue;
+        json.Object([&] {
+          json.Fields("site", entry.first.site, "device", device(entry.first.device), "allocations",
+                      growth.count, "stride", growth.stride);
+          table("floors", [&] {
+            for (const Growth& window : growth.windows) json.Value(window.floor);
+          });
+          table("new_sizes", [&] {
+            for (const Growth& window : growth.windows) json.Value(window.new_sizes);
+          });
+        });
+      }
+    });
+    table("work", [&] {
+      for (const auto& [key, row] : work_)
+        json.Row("site", key.site, "device", device(key.device), "operator", names[key.detail],
+                 "layer", names[key.layer], "count", row.count, "compute_s", Seconds{row.compute});
+    });
+    table("waits", [&] {
+      for (const auto& [sites, time] : waits_)
+        json.Row("site", sites.first, "cause", sites.second, "seconds", Seconds{time});
+    });
+    table("unfinished", [&] {
+      for (const auto& [site, time] : unfinished_) json.Row("site", site, "seconds", Seconds{time});
+    });
+    table("repeats", [&] {
+      for (const auto& entry : repeats_) {
+        const Repeat& row = entry.second;
+        json.Object([&] {
+          json.Fields("site", row.site, "visits", row.visits.count, "work", row.work, "stride",
+                      row.visits.stride, "last_s", at(row.last));
+          table("times_s", [&] {
+            for (const Visit& visit : row.visits.windows) json.Value(at(visit.time));
+          });
+        });
+      }
+    });
+    table("shapes", [&] {
+      for (const auto& [id, row] : shapes_)
+        if (row.calls)
+          json.Row("key", shapes[id], "calls", row.calls, "seen_s", at(row.seen), "first_s",
+                   Seconds{row.first}, "repeat_s", Seconds{row.repeat}, "allocated_bytes",
+                   row.allocated, "tunings", row.tunings);
+    });
+    table("moments", [&] {
+      for (const Moment& moment : moments_)
+        for (const auto& [key, live] : moment.live)
+          json.Row("time_s", at(moment.time), "site", key.site, "device", device(key.device),
+                   "live_bytes", live);
+    });
+    table("spans", [&] {
+      for (const Span& span : spans_)
+        json.Row("site", span.origin.site, "device", device(span.device), "operator",
+                 names[span.origin.name], "thread", span.thread, "is_wait", span.is_wait,
+                 "launch_s", at(span.origin.time), "start_s", at(span.start), "end_s",
+                 at(span.end));
+    });
+    if (failure_)
+      json.Key("failure").Row("site", failure_->origin.site, "device", device(failure_->device),
+                              "operator", names[failure_->origin.name], "layer",
+                              names[failure_->origin.layer], "request_bytes", failure_->size,
+                              "live_bytes", failure_->live, "time_s", at(failure_->time),
+                              "surfaced", failure_->surfaced);
+  });
+  return json.Take();
+}
+
+}  // namespace diag

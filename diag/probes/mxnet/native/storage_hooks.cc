@@ -1,0 +1,204 @@
+// Hooks on MXNet's allocator, and on the CUDA calls beneath it.
+#include <dlfcn.h>
+
+#include <cstring>
+
+#include "hooks.h"
+#include "thread.h"
+
+namespace diag {
+namespace {
+
+constexpr int kCudaOutOfMemory = 2;
+
+struct {
+  void (*alloc)(void*, abi::Handle*);
+  void (*free)(void*, abi::Handle);
+  void (*direct_free)(void*, abi::Handle);
+  void (*release_all)(void*, abi::Context);
+  void* (*workspace)(void*, size_t);
+  int (*cuda_malloc)(void**, size_t);
+  int (*cuda_malloc_pitch)(void**, size_t*, size_t, size_t);
+  int (*cuda_free)(void*);
+  int (*cuda_get_device)(int*);
+  int (*cuda_memory_info)(size_t*, size_t*);
+} real;
+
+// Applies `change` to a device, and tells the recordings.
+template <typename Fn>
+void Update(abi::Context context, Fn change) {
+  Locked([&](State& state) {
+    if (!state.ledger) return;
+    const DeviceId id = state.ledger->Find(context);
+    change(state, id, state.ledger->devices[id]);
+    state.ledger->ReadPool(state.ledger->devices[id]);
+    state.Each([&](Recording& recording) { recording.Changed(id, Now()); });
+  });
+}
+
+void NoteFailure(const Origin& origin, abi::Context context, Bytes size) {
+  Update(context, [&](State& state, DeviceId id, Device& device) {
+    for (PoolModel& model : device.models) model.Flush();
+    state.Each([&](Recording& recording) { recording.Failed(origin, id, size, Now()); });
+  });
+}
+
+void Alloc(void* storage, abi::Handle* handle) {
+  Thread& thread = ThisThread();
+  Origin origin = CurrentOrigin(thread);
+  if (thread.in_workspace) origin.kind = kWorkspace;
+  try {
+    Assign<const abi::Handle*> allocating(thread.allocating, handle);
+    real.alloc(storage, handle);
+  } catch (const std::exception& error) {
+    if (std::strstr(error.what(), "out of memory") || std::strstr(error.what(), "Failed to alloc"))
+      NoteFailure(origin, handle->context, handle->size);
+    throw;
+  }
+  if (!handle->data) return;
+  if (!thread.running) thread.context = handle->context;
+  Locked([&](State& state) {
+    if (!state.ledger) return;
+    if (!state.session || origin.time < state.session->start) origin.layer = 0;
+    const Device& device = state.ledger->devices[state.ledger->Find(handle->context)];
+    // A device that is met here for the first time has just read a pool with this block in it.
+    const Bytes before = device.live || device.models[kNaive].reserved() ? device.pooled : 0;
+    const Block* block = state.ledger->Add(*handle, origin);
+    if (!block) return;
+    const Bytes growth = std::clamp<Bytes>(device.pooled - before, 0,
+                                           device.models[device.pool].Rounded(block->size));
+    state.Each([&](Recording& recording) { recording.Allocated(*block, growth, Now()); });
+  });
+}
+
+// The ledger lets go first: once MXNet has, another thread may be given the same address.
+template <bool kDirect>
+void Free(void* storage, abi::Handle handle) {
+  Thread& thread = ThisThread();
+  if (handle.data)
+    Locked([&](State& state) {
+      if (!state.ledger) return;
+      auto block = state.ledger->Remove(handle, kDirect);
+      if (!block) return;
+      if (kDirect && block->origin.kind == kActivations) {
+        // Not an array: cuDNN's tuner has just made room for its own trial buffers.
+        const Block before = *block;
+        block->origin.kind = kOther;
+        state.Each([&](Recording& recording) { recording.Relabelled(before, *block); });
+      }
+      const bool by_engine = !kDirect && (thread.engine_worker || thread.completing);
+      state.Each([&](Recording& recording) { recording.Freed(*block, by_engine, Now()); });
+    });
+  (kDirect ? real.direct_free : real.free)(storage, handle);
+  if (kDirect && handle.data && handle.context.type == abi::kGpu)
+    Update(handle.context, [](State&, DeviceId, Device&) {});
+}
+
+void ReleaseAll(void* storage, abi::Context context) {
+  real.release_all(storage, context);
+  Update(context, [](State&, DeviceId, Device& device) {
+    for (PoolModel& model : device.models) model.Flush();
+  });
+}
+
+void* Workspace(void* resource, size_t size) {
+  Assign in_workspace(ThisThread().in_workspace, true);
+  return real.workspace(resource, size);
+}
+
+abi::Context CurrentGpu() {
+  abi::Context context{abi::kGpu, 0};
+  real.cuda_get_device(&context.id);
+  return context;
+}
+
+// Asks CUDA, once per device, how large the card is and how much of it is not MXNet's.
+// This is the one place where the right device is sure to be current.
+void MeasureCard(abi::Context context) {
+  bool known = true;
+  Locked([&](State& state) {
+    if (state.ledger) known = state.ledger->devices[state.ledger->Find(context)].capacity != 0;
+  });
+  size_t free, total;
+  if (known || real.cuda_memory_info(&free, &total) != 0) return;
+  Update(context, [&](State&, DeviceId, Device& device) {
+    device.capacity = total;
+    device.outside = std::max<Bytes>(total - free - device.reserved(), 0);
+  });
+}
+
+void NoteDirect(int status, void* address, Bytes size) {
+  Thread& thread = ThisThread();
+  if (status == kCudaOutOfMemory) NoteFailure(CurrentOrigin(thread), CurrentGpu(), size);
+  if (status != 0) return;
+  Update(CurrentGpu(), [&](State& state, DeviceId id, Device& device) {
+    state.ledger->direct_blocks[address] = {id, size};
+    device.direct += size;
+  });
+}
+
+int CudaMalloc(void** address, size_t size) {
+  const abi::Handle* for_storage = ThisThread().allocating;
+  if (for_storage) MeasureCard(CurrentGpu());
+  const int status = real.cuda_malloc(address, size);
+  if (!for_storage) NoteDirect(status, status ? nullptr : *address, size);
+  return status;
+}
+
+int CudaMallocPitch(void** address, size_t* pitch, size_t width, size_t height) {
+  const int status = real.cuda_malloc_pitch(address, pitch, width, height);
+  NoteDirect(status, status ? nullptr : *address, (status ? width : *pitch) * height);
+  return status;
+}
+
+int CudaFree(void* address) {
+  Locked([&](State& state) {
+    if (!state.ledger) return;
+    const auto entry = state.ledger->direct_blocks.extract(address);
+    if (entry.empty()) return;
+    const DeviceId id = entry.mapped().first;
+    state.ledger->devices[id].direct -= entry.mapped().second;
+    state.Each([&](Recording& recording) { recording.Changed(id, Now()); });
+  });
+  return real.cuda_free(address);
+}
+
+void** Vtable(void* library, const char* symbol) {
+  auto** start = static_cast<void**>(dlsym(library, symbol));
+  return start ? start + abi::kVtableHeader : nullptr;
+}
+
+}  // namespace
+
+const char* FindStorageHooks(void* library, Patches& patches, RealPools& pools) {
+  const char* symbol = "_ZN5mxnet7Storage3GetEv";
+  auto* get = reinterpret_cast<abi::Storage* (*)()>(dlsym(library, symbol));
+  if (!get) return symbol;
+  pools = {get(), Vtable(library, "_ZTVN5mxnet7storage23GPUPooledStorageManagerE"),
+           Vtable(library, "_ZTVN5mxnet7storage30GPUPooledRoundedStorageManagerE")};
+  auto method = [&](const char* name, auto hook, auto* original) {
+    return patches.AddVirtual(library, pools.storage->vtable, symbol = name, hook, original);
+  };
+  auto import = [&](const char* name, auto hook, auto* original) {
+    return patches.AddImport(library, symbol = name, hook, original);
+  };
+  if (!method("_ZN5mxnet11StorageImpl5AllocEPNS_7Storage6HandleE", Alloc, &real.alloc) ||
+      !method("_ZN5mxnet11StorageImpl4FreeENS_7Storage6HandleE", Free<false>, &real.free) ||
+      !method("_ZN5mxnet11StorageImpl10DirectFreeENS_7Storage6HandleE", Free<true>,
+              &real.direct_free) ||
+      !method("_ZN5mxnet11StorageImpl10ReleaseAllENS_7ContextE", ReleaseAll, &real.release_all) ||
+      !import("_ZNK5mxnet8Resource18get_space_internalEm", Workspace, &real.workspace))
+    return symbol;
+  if (!pools.naive) return nullptr;  // the CPU wheel
+
+  real.cuda_get_device = reinterpret_cast<int (*)(int*)>(dlsym(library, "cudaGetDevice"));
+  real.cuda_memory_info =
+      reinterpret_cast<int (*)(size_t*, size_t*)>(dlsym(library, symbol = "cudaMemGetInfo"));
+  const bool found = real.cuda_get_device && real.cuda_memory_info &&
+                     import("cudaMalloc", CudaMalloc, &real.cuda_malloc) &&
+                     import("cudaMallocPitch", CudaMallocPitch, &real.cuda_malloc_pitch) &&
+                     import("cudaFree", CudaFree, &real.cuda_free);
+  return found ? nullptr : symbol;
+}
+
+}  // namespace diag
