@@ -1,0 +1,108 @@
+"""`diag.compare()`."""
+
+import ntpath
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import pandas as pd
+
+from diag.analysis import comparison, summary
+from diag.analysis.timeline import timeline
+from diag.errors import InputError
+from diag.files import PathLike
+from diag.profile import Profile, load
+from diag.views import comparison_page
+from diag.views.page import Page
+from diag.views.result import Result
+
+
+class Comparison(Result):
+    """Profiles side by side. `lines`, `gone` and `new` set the last against the first."""
+
+    def __init__(self, profiles: Mapping[str, Profile]) -> None:
+        self._studies = {label: profile._study for label, profile in profiles.items()}
+        self._first, *_, self._last = self._studies.values()
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """Peak, reserved peak and time of each profile, and their change from the first."""
+        return comparison.overview(self._studies)
+
+    @cached_property
+    def lines(self) -> pd.DataFrame:
+        """The lines whose share of the peak or of the compute changed."""
+        return comparison.changed_lines(self._first, self._last)
+
+    @property
+    def gone(self) -> list[str]:
+        """Ids of the findings that went."""
+        return comparison.changed_findings(self._first, self._last)[0]
+
+    @property
+    def new(self) -> list[str]:
+        """Ids of the findings that came."""
+        return comparison.changed_findings(self._first, self._last)[1]
+
+    @property
+    def values_agree(self) -> bool | None:
+        """Whether the trials returned the same losses; None if that cannot be said."""
+        found = comparison.agreement(list(self._studies.values()))
+        return found.agree if found else None
+
+    @property
+    def warnings(self) -> list[str]:
+        """The ways in which the profiles are unlike."""
+        return comparison.warnings(self._studies)
+
+    def _page(self) -> Page:
+        studies = self._studies
+        curves = {}
+        for label, study in studies.items():
+            if study.main_device:
+                frame = timeline(study)
+                curves[label] = frame[frame["device"] == study.main_device.name]
+        agreement = comparison.agreement(list(studies.values()))
+        virtual = any(study.trace.virtual for study in studies.values())
+        return comparison_page.build(
+            comparison.verdict(studies),
+            [summary.VIRTUAL] * virtual + self.warnings + ([agreement.text] if agreement else []),
+            self.table,
+            self.lines,
+            {
+                label: comparison.changed_findings(self._first, study)
+                for label, study in studies.items()
+                if study is not self._first
+            },
+            curves,
+            virtual,
+        )
+
+
+def compare(
+    *profiles: Profile | PathLike, labels: Sequence[str] | None = None, **named: Profile | PathLike
+) -> Comparison:
+    """Set two or more profiles, or their files, side by side. The first is the baseline.
+
+    Name them with `labels`, or by keyword: `diag.compare(imperative=a, hybridized=b)`.
+    """
+    given = [*profiles, *named.values()]
+    if len(given) < 2:
+        raise InputError("compare needs at least two profiles")
+    for each in given:
+        if not isinstance(each, Profile | str | os.PathLike):
+            raise InputError(f"compare takes profiles or their paths, not {type(each).__name__}")
+    if labels is None:
+        plain = (
+            ["before", "after"] if len(given) == 2 else [f"run {i + 1}" for i in range(len(given))]
+        )
+        labels = [
+            name if isinstance(each, Profile) else ntpath.basename(os.fspath(each))
+            for name, each in zip(plain, profiles)
+        ] + list(named)
+        if len(set(labels)) < len(labels):
+            labels = plain
+    if len(set(labels)) != len(given) or len(labels) != len(given):
+        raise InputError(f"labels must be {len(given)} different names")
+    loaded = (each if isinstance(each, Profile) else load(each) for each in given)
+    return Comparison(dict(zip(map(str, labels), loaded)))

@@ -1,0 +1,152 @@
+"""What users hold: a trace, joined to its analysis and its views."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from diag import files
+from diag import trace as trace_format
+from diag.analysis import rules, summary
+from diag.analysis.finding import Finding
+from diag.analysis.study import Study
+from diag.errors import BudgetExceeded
+from diag.trace import Trace
+from diag.views.page import Page
+from diag.views.result import Result
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Profile(Result):
+    """One recording. It is plain data: it holds no array, and opens without any framework.
+
+    docs/reference.md lists the columns of each table.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._study = Study(trace)
+        self._focus: summary.Focus = "memory"
+        #: What the function returned, if this came from `diag.trial`. A file keeps only numbers.
+        self.value: Any = trace.values
+
+    def _table(self, name: str) -> "pd.DataFrame":
+        from diag.analysis import tables  # pandas takes a while, and recording does not need it
+
+        return getattr(tables, name)(self._study)
+
+    @cached_property
+    def devices(self) -> "pd.DataFrame":
+        """Start, peak and end of each device, and where those figures came from."""
+        return self._table("devices")
+
+    @cached_property
+    def lines(self) -> "pd.DataFrame":
+        """Bytes and seconds by file, line and device."""
+        return self._table("lines")
+
+    @cached_property
+    def waits(self) -> "pd.DataFrame":
+        """Each waiting line, the lines whose work it waited for, and for how long."""
+        return self._table("waits")
+
+    @cached_property
+    def layers(self) -> "pd.DataFrame":
+        """The peak by layer and kind."""
+        return self._table("layers")
+
+    @cached_property
+    def operators(self) -> "pd.DataFrame":
+        """Runs and compute by operator."""
+        return self._table("operators")
+
+    @cached_property
+    def kinds(self) -> "pd.DataFrame":
+        """Each device's peak, split into parameters, gradients, activations and the rest."""
+        return self._table("kinds")
+
+    @cached_property
+    def pools(self) -> "pd.DataFrame":
+        """What each type of GPU pool would have reserved in this run."""
+        return self._table("pools")
+
+    @cached_property
+    def holders(self) -> "pd.DataFrame":
+        """What refers to the memory that was live at the end."""
+        return self._table("holders")
+
+    @cached_property
+    def shapes(self) -> "pd.DataFrame":
+        """Input shapes by call, what a new one cost, and suggested buckets."""
+        return self._table("shapes")
+
+    @cached_property
+    def steps(self) -> "pd.DataFrame":
+        """When the steps of the main loop began; at most 32 of them, evenly spaced."""
+        return self._table("steps")
+
+    @cached_property
+    def timeline(self) -> "pd.DataFrame":
+        """Memory, queue depth and the system's samples over time."""
+        from diag.analysis.timeline import timeline
+
+        return timeline(self._study)
+
+    @cached_property
+    def _diagnosis(self) -> tuple[list[Finding], dict[str, str]]:
+        return rules.diagnose(self._study)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The most important first."""
+        return list(self._diagnosis[0])
+
+    @property
+    def unchecked(self) -> dict[str, str]:
+        """The findings that could not be checked for, each with the reason."""
+        return dict(self._diagnosis[1])
+
+    @property
+    def notes(self) -> list[str]:
+        """The limits of this recording."""
+        return summary.caveats(self._study, self._focus)
+
+    @property
+    def verdict(self) -> str:
+        """The answer in one sentence."""
+        return summary.verdict(self._study, self.findings, self._focus)
+
+    def save(self, path: files.PathLike) -> None:
+        """Write a `.diag` file, which `diag.load` opens."""
+        files.write(path, trace_format.encode(self._trace))
+
+    def to_perfetto(self, path: files.PathLike) -> None:
+        """Write a trace for ui.perfetto.dev, with arrows from lines to their operators."""
+        from diag.views import perfetto
+
+        files.write(path, perfetto.render(self._study))
+
+    def explore(self) -> Any:
+        """A widget to look at any moment, sort the tables, and go from a finding to its line."""
+        from diag.views.explorer import Explorer
+
+        return Explorer(self._study, self.findings, self._page())
+
+    def _page(self) -> Page:
+        from diag.views import profile_page
+
+        return profile_page.build(self._study, *self._diagnosis, self._focus)
+
+    def _check_budget(self, budget: int | None) -> None:
+        if budget and (message := summary.over_budget(self._study, budget)):
+            raise BudgetExceeded(message)
+
+
+def load(path: files.PathLike, columns: str | list[str] | None = None) -> Profile:
+    """Open a `.diag` file, an MXNet profiler trace, or an `nvidia-smi --query-gpu` CSV log.
+
+    `columns` names the fields of a log that has no header, as given to `--query-gpu`.
+    """
+    from diag import readers
+
+    return Profile(readers.read(path, columns))

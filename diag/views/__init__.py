@@ -1,0 +1,1 @@
+"""Text, HTML, charts, traces and widgets. They format what analysis has computed."""

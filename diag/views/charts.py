@@ -1,0 +1,288 @@
+"""Charts. They have no background and grey text, so one picture suits light and dark themes.
+
+None touches pyplot's state, and none leaves a setting changed.
+"""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+import pandas as pd
+import seaborn as sns
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from diag.analysis.study import Study
+from diag.trace import Device
+from diag.units import GIB, KIB, MIB, size
+from diag.views.text import plain
+
+INK = "#7f8893"
+BLUE, GREEN, AMBER, RED, VIOLET = "#3b82f6", "#10a37f", "#ea961e", "#e5484d", "#8b6fe0"
+_WIDTH = 8.8
+_MAX_PANELS = 4
+_STYLE: dict[str, Any] = {
+    "font.size": 9.5,
+    "text.parse_math": False,
+    "text.usetex": False,
+    "figure.facecolor": "none",
+    "axes.facecolor": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.titlesize": 10,
+    "grid.color": INK,
+    "grid.alpha": 0.18,
+    "legend.frameon": False,
+    **dict.fromkeys(
+        ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), INK
+    ),
+}
+
+
+class Chart(Figure):
+    """A figure that shows itself in a notebook even if pyplot was never used."""
+
+    def _repr_png_(self) -> bytes:
+        return png(self)
+
+
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # missing glyphs, and seaborn's use of old pandas options
+        yield
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    with _styled():
+        figure.savefig(buffer, format="png", dpi=130, transparent=True, metadata={"Software": None})
+    return buffer.getvalue()
+
+
+def _panels(heights: list[float], share_x: bool = True) -> tuple[Figure, list[Axes]]:
+    # Margins are fixed in inches: automatic layout would draw everything twice.
+    height = sum(heights) + 0.3 * len(heights) + 0.45
+    figure = Chart(figsize=(_WIDTH, height))
+    margins = {"left": 0.08, "right": 0.8, "top": 1 - 0.28 / height, "bottom": 0.47 / height}
+    space = 0.3 / (sum(heights) / len(heights))
+    grid = {"height_ratios": heights, "hspace": space, **margins}
+    axes = figure.subplots(len(heights), sharex=share_x, squeeze=False, gridspec_kw=grid)
+    return figure, list(axes[:, 0])
+
+
+def _unit(top: float) -> tuple[int, str]:
+    return (GIB, "GiB") if top >= 2 * GIB else (MIB, "MiB") if top >= 2 * MIB else (KIB, "KiB")
+
+
+def _time_unit(end: float) -> tuple[float, str]:
+    return (
+        (60, "minutes") if end >= 600 else (1, "seconds") if end >= 0.5 else (1e-3, "milliseconds")
+    )
+
+
+def _line(axes: Axes, x: Any, y: Any, colour: str, **style: Any) -> None:
+    style = {"drawstyle": "steps-post", "linewidth": 1.3} | style
+    label = style.pop("label", None)
+    sns.lineplot(x=list(x), y=list(y), ax=axes, color=colour, estimator=None, sort=False, **style)
+    if label and axes.lines:
+        axes.lines[-1].set_label(plain(str(label)).lstrip("_"))
+
+
+def _finish(axes: Axes, title: str, unit: str, legend: bool = True) -> None:
+    axes.set_title(plain(title), loc="left", pad=4, y=1)
+    axes.set(ylabel=unit, xlabel="")
+    axes.set_ylim(bottom=0)
+    axes.margins(x=0)
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=unit == "operators", steps=[1, 2, 5, 10]))
+    handles, labels = axes.get_legend_handles_labels()
+    if legend and handles:
+        axes.legend(handles[::-1], labels[::-1], loc="upper left", bbox_to_anchor=(1.005, 1.05))
+
+
+def timeline(
+    study: Study,
+    frame: pd.DataFrame,
+    focus: str,
+    only: str | None = None,
+    moment: float | None = None,
+) -> Figure:
+    """Memory per device, and below it the queue or the utilisation."""
+    main = study.main_device
+    devices = [
+        device
+        for device in sorted(
+            study.trace.devices, key=lambda d: (d is not main, not d.is_gpu, d.name)
+        )
+        if (device.name == only if only else _matters(study, device))
+    ][:_MAX_PANELS]
+    names = [device.name for device in devices]
+    shown = frame[frame["device"].isin(names)]
+    activity = [c for c in ("queue_depth", "utilisation") if (shown[c] > 0).any()]
+    tall = 1.2 if focus == "time" else 0.75
+    heights = [1.6 if device is devices[0] else 1.0 for device in devices] + [tall] * len(activity)
+    step, time_name = _time_unit(frame["time_s"].max())
+    with _styled():
+        figure, panels = _panels(heights or [1.0])
+        for axes, device in zip(panels, devices):
+            rows = shown[shown["device"] == device.name]
+            _memory(axes, study, device, rows, rows["time_s"] / step)
+        for axes, column in zip(panels[len(devices) :], activity):
+            for name, colour in zip(names, (GREEN, VIOLET, AMBER, BLUE)):
+                rows = shown[(shown["device"] == name) & shown[column].notna()]
+                if (rows[column] > 0).any():
+                    time = rows["time_s"] / step
+                    _line(axes, time, rows[column], colour, label=name, linewidth=1)
+                    axes.fill_between(
+                        time, rows[column], step="post", color=colour, alpha=0.2, lw=0
+                    )
+            if column == "queue_depth":
+                _waits(axes, study, step)
+                _finish(axes, "Queue: launched and not finished", "operators")
+            else:
+                _finish(axes, "Utilisation (sampled)", "%")
+        for axes in panels if moment is not None else ():
+            axes.axvline((moment or 0) / step, color=RED, linewidth=1.2)
+        panels[-1].set_xlabel(
+            time_name
+            + ("" if study.times_are_real else " (virtual GPU: times and values mean nothing)")
+        )
+    return figure
+
+
+def _matters(study: Study, device: Device) -> bool:
+    main = study.main_device
+    if main is None or device is main:
+        return True
+    return device.name in study.active and (
+        device.is_gpu or (device.peak_bytes or 0) >= 0.2 * (main.peak_bytes or 0)
+    )
+
+
+def _memory(axes: Axes, study: Study, device: Device, rows: pd.DataFrame, time: pd.Series) -> None:
+    layers = [("live_bytes", device.measure.removesuffix(" by NVML"), BLUE, 0.45)]
+    layers += [
+        ("rounding_bytes", "rounding", VIOLET, 0.55),
+        ("cached_bytes", "cached in pool", AMBER, 0.4),
+    ]
+    layers += [("other_bytes", "context, others", INK, 0.25)]
+    parts = rows[[column for column, *_ in layers]].astype(float).fillna(0)
+    unit, unit_name = _unit(parts.sum(axis=1).max())
+    floor = time * 0.0
+    for column, label, colour, alpha in layers:
+        if parts[column].any():
+            top = floor + parts[column] / unit
+            axes.fill_between(
+                time, floor, top, step="post", color=colour, alpha=alpha, lw=0, label=label
+            )
+            floor = top
+    _line(axes, time, parts["live_bytes"] / unit, BLUE)
+    resident = rows["resident_bytes"].astype(float)
+    if resident.notna().any() and device.measure != "resident memory" and study.times_are_real:
+        change = (resident - resident.iloc[0] + (device.start_bytes or 0)).clip(lower=0)
+        _line(
+            axes, time, change / unit, INK, linestyle="--", linewidth=1, label="resident (change)"
+        )
+    if device.capacity_bytes and floor.max() * unit >= 0.6 * device.capacity_bytes:
+        axes.axhline(
+            device.capacity_bytes / unit, color=RED, linestyle=":", linewidth=1, label="capacity"
+        )
+    failure = study.trace.failure
+    if failure and failure.device == device.name:
+        at = failure.time_s * time.max() / (rows["time_s"].max() or 1)
+        axes.plot(
+            at,
+            (failure.live_bytes or 0) / unit,
+            "X",
+            color=RED,
+            clip_on=False,
+            label="out of memory",
+        )
+    virtual = ", virtual GPU" if device.virtual else ""
+    _finish(
+        axes, f"{device.name}: peak {size(device.peak_bytes)} ({device.basis}{virtual})", unit_name
+    )
+
+
+def _waits(axes: Axes, study: Study, step: float) -> None:
+    visible = study.trace.total_s / 500
+    spans = [
+        (span.start_s / step, (span.end_s - span.start_s) / step)
+        for span in study.trace.spans
+        if span.is_wait and span.end_s - span.start_s >= visible
+    ]
+    if spans:
+        transform = axes.get_xaxis_transform()
+        axes.broken_barh(
+            spans,
+            (0, 1),
+            transform=transform,
+            color=AMBER,
+            alpha=0.16,
+            lw=0,
+            label="Python blocked",
+        )
+
+
+def comparison(curves: dict[str, pd.DataFrame], overview: pd.DataFrame, virtual: bool) -> Figure:
+    """Each run's memory against its own progress."""
+    reserved = overview["reserved_peak_bytes"].notna().any()
+    unit, unit_name = _unit(overview[["peak_bytes", "reserved_peak_bytes"]].max().max())
+    colours = sns.color_palette([RED, BLUE, GREEN, VIOLET, AMBER, INK], len(curves)).as_hex()
+    with _styled():
+        figure, panels = _panels([1.6, 1.3] if reserved else [1.9])
+        for axes, column, title in zip(
+            panels, ("live_bytes", "reserved_bytes"), ("In use", "Reserved")
+        ):
+            for (label, rows), colour in zip(curves.items(), colours):
+                if rows[column].notna().any():
+                    elapsed = rows["time_s"] - rows["time_s"].min()
+                    progress = 100 * elapsed / (elapsed.max() or 1)
+                    _line(axes, progress, rows[column] / unit, colour, label=label[:22])
+            _finish(axes, title + (" (virtual GPU)" if virtual else ""), unit_name, legend=False)
+        if panels[0].lines:
+            panels[0].legend(loc="upper left", bbox_to_anchor=(1.005, 1.05))
+        panels[-1].set_xlabel("% of each run's own time")
+    return figure
+
+
+def batches(
+    runs: pd.DataFrame,
+    fixed: float,
+    per_sample: float,
+    room: float,
+    title: str,
+    marker: int | None = None,
+) -> Figure:
+    """Memory against batch size: the line through the runs, and the room on the card."""
+    end = max(runs["batch_size"].max(), marker or 0) * 1.1 + 1
+    unit, unit_name = _unit(max(room, fixed + per_sample * end))
+    with _styled():
+        figure, (axes,) = _panels([2.0])
+        line = [fixed / unit, (fixed + per_sample * end) / unit]
+        _line(axes, [0, end], line, BLUE, drawstyle="default", label="fixed + per sample")
+        fits, fails = runs[runs["fits"]], runs[~runs["fits"]]
+        if len(fails):
+            axes.plot(
+                fails["batch_size"], [room / unit] * len(fails), "X", color=RED, label="did not fit"
+            )
+        if len(fits):
+            axes.plot(
+                fits["batch_size"], fits["needed_bytes"] / unit, "o", color=GREEN, ms=5, label="ran"
+            )
+        if room:
+            axes.axhline(
+                room / unit, color=RED, linestyle=":", linewidth=1, label="room on the card"
+            )
+        if marker:
+            axes.axvline(marker, color=VIOLET, linewidth=1.2, label="your choice")
+        _finish(axes, title, unit_name)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_xlabel("batch size")
+    return figure

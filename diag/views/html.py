@@ -1,0 +1,67 @@
+"""A page as HTML: script-free fragments for cells, and a self-contained report."""
+
+import base64
+import functools
+from typing import Any
+
+import jinja2
+from markupsafe import Markup, escape
+
+from diag.views.page import Page
+from diag.views.text import plain
+
+# Translucent, so that the same colour works on a light and on a dark background.
+COLOURS = {
+    "memory": (59, 130, 246),
+    "time": (16, 163, 127),
+    "wait": (234, 150, 30),
+    "problem": (229, 72, 77),
+    "note": (59, 130, 246),
+    "fine": (16, 163, 127),
+}
+
+
+def _colour(tone: str, alpha: float = 1) -> str:
+    red, green, blue = COLOURS.get(tone, (128, 128, 128))
+    return f"rgba({red},{green},{blue},{alpha:.2f})"
+
+
+def _text(value: object) -> Markup:
+    """Escaped, with each dollar in an element of its own so that no pair is read as TeX."""
+    return escape(plain(str(value))).replace("$", Markup("<span>$</span>"))
+
+
+def _prose(text: str) -> Markup:
+    parts = [_text(part) for part in text.split("`")]
+    if len(parts) % 2 == 0:
+        return _text(text)
+    return Markup("").join(
+        Markup("<code>{}</code>").format(p) if i % 2 else p for i, p in enumerate(parts)
+    )
+
+
+@functools.cache
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("diag.views"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals["colour"] = _colour
+    environment.filters.update(text=_text, prose=_prose)
+    return environment
+
+
+def fragment(macro: str, *args: Any) -> str:
+    """One macro of parts.html, ready to stand in a cell's output or in a widget."""
+    parts: Any = templates().get_template("parts.html").module
+    return str(parts.root(getattr(parts, macro)(*args)))
+
+
+def data_uri(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def report(page: Page, png: bytes | None) -> str:
+    return templates().get_template("report.html").render(page=page, chart=png and data_uri(png))
