@@ -1,0 +1,127 @@
+"""`diag.monitor()` and `--live`: a view that its own thread keeps fresh while a cell is blocked."""
+
+import sys
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+import psutil
+
+from diag.analysis.summary import VIRTUAL
+from diag.probes import nvml
+from diag.probes.base import Status
+from diag.probes.mxnet import probe
+from diag.probes.mxnet.tracer import ledger, native
+from diag.units import size
+from diag.views import html
+from diag.views.widgets import WithPicture, gauge_points
+from diag.virtual import loader
+
+_PERIOD_S = 0.25
+_HISTORY = 120
+
+
+class Monitor(WithPicture, ipywidgets.HTML):
+    """Live and reserved memory, utilisation and queue depth. `stop()` freezes it."""
+
+    def __init__(
+        self, status: Callable[[], Status | None], on_stop: Callable[[], None] | None = None
+    ) -> None:
+        super().__init__()
+        self._status = status
+        self._on_stop = on_stop
+        self._cards = nvml.Cards()
+        self._history: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_HISTORY))
+        self._stopped = threading.Event()
+        self._handle: Any = None
+        self._refresh()
+        self._thread = threading.Thread(target=self._run, name="diag-monitor", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_PERIOD_S):
+            try:
+                self._refresh()
+            except Exception as error:
+                self.value = html.fragment("live", f"The live view stopped: {error!r}", [], [])
+                return
+
+    def _refresh(self) -> None:
+        status = self._status() or Status()
+        gauges = []
+
+        def gauge(label: str, value: float | None, show: Callable[[float], str], tone: str) -> None:
+            if value is not None:
+                self._history[label].append(value)
+            points = gauge_points(self._history[label], _HISTORY)
+            gauges.append((label, "unknown" if value is None else show(value), tone, points))
+
+        caveats = []
+        for name, reading in status.devices.items():
+            gauge(f"{name} live", reading.live, size, "memory")
+            if reading.reserved is not None:
+                gauge(f"{name} reserved", reading.reserved, size, "wait")
+        for name in [
+            name for name in status.devices if name.startswith("gpu")
+        ] or nvml.started_gpus():
+            card = self._cards[name]
+            figures = card.read()
+            gauge(f"{name} in NVML", figures.used, size, "")
+            gauge(f"{name} utilisation", figures.utilisation, "{:.0f}%".format, "time")
+            caveats += [
+                f"{name}: {what} unknown, because {why}." for what, why in card.unknown.items()
+            ]
+        traced = sum(reading.queue or 0 for reading in status.devices.values())
+        gauge("queue depth", traced or status.pending, "{:,.0f}".format, "time")
+        gauge("resident (sampled)", psutil.Process().memory_info().rss, size, "")
+        self.value = html.fragment(
+            "live", "diag, live", gauges, [VIRTUAL] if loader.active else caveats
+        )
+
+    def _picture(self) -> dict[str, str]:
+        return {"text/html": self.value, "text/plain": "diag's live view"}
+
+    def show(self) -> None:
+        from IPython.display import display
+
+        self._handle = display(self, display_id=True)
+
+    def stop(self) -> None:
+        """End the updates, and the thread behind them."""
+        if getattr(self, "_thread", None) and not self._stopped.is_set():
+            self._stopped.set()
+            if self._thread is not threading.current_thread():
+                self._thread.join(timeout=5)
+            if self._on_stop:
+                self._on_stop()
+
+    def close(self) -> None:
+        self.stop()
+        super().close()
+
+    def remove(self) -> None:
+        """Stop, and take the view out of the cell's output."""
+        self.stop()
+        if self._handle:
+            self._handle.update({"text/plain": ""}, raw=True)
+        self.layout.close()
+        self.style.close()
+        self.close()
+
+
+def _whole_process() -> Status | None:
+    if not ledger.running:
+        return None
+    found = probe.status()
+    if found.pending is None and found.devices and "mxnet" in sys.modules:
+        with ledger.lock:
+            native().diag_prepare()  # an array exists, so the engine does too
+    return found
+
+
+def monitor() -> Monitor:
+    """A live widget that follows this process from cell to cell, until its `stop()` is called."""
+    ledger.acquire()
+    return Monitor(_whole_process, ledger.release)

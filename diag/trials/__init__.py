@@ -1,0 +1,1 @@
+"""Runs in fresh processes: one trial, the search for the largest batch, and exported models."""

@@ -1,0 +1,153 @@
+"""`diag.max_batch()`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from diag.analysis.batch import Run, Search
+from diag.analysis.summary import VIRTUAL
+from diag.errors import InputError, TrialError
+from diag.files import PathLike
+from diag.probes import notebook
+from diag.profile import Profile
+from diag.trials.runner import Card, Trial, choose_gpu
+from diag.units import size
+from diag.views import batch_page
+from diag.views.page import Page
+from diag.views.result import Result
+from diag.virtual import cards
+
+
+class BatchResult(Result):
+    """`batch_size` is 0 if not even 1 fits, and None if memory does not depend on the batch."""
+
+    def __init__(self, search: Search, title: str) -> None:
+        self._search, self._title = search, title
+        best, cost = search.best, search.cost
+        self.batch_size = None if search.flat else best.batch_size if best else 0
+        #: From the most cuDNN workspace to none. None on a real card, or without convolutions.
+        self.batch_range = search.batch_range()
+        self.fixed_bytes = round(cost.fixed) if cost else None
+        self.per_sample_bytes = round(cost.per_sample) if cost and len(search.fitting) > 1 else None
+        self.repeatable = search.repeatable
+        shown = best or search.runs[0]
+        #: The run at the largest batch, or the failure of batch 1.
+        self.profile = Profile(shown.study.trace) if shown.study else None
+        self.notes = list(self._notes())
+
+    def _notes(self) -> Iterator[str]:
+        if self.profile and self.profile._trace.virtual:
+            yield VIRTUAL
+        if not self.repeatable:
+            yield (
+                "The outcome is not repeatable: a batch failed although it, or a larger one, also "
+                "ran. The answer is below every failure; leave a margin, or hybridize the model."
+            )
+        failed = self._search.smallest_failure
+        for error in {run.error for run in self._search.runs if run.batch_size == failed} - {""}:
+            yield f"Batch {failed} failed for another reason than memory: {error}"
+        if self.profile:
+            yield from self.profile._trace.notes
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        """Every trial of the search."""
+        rows = [(run.batch_size, run.fits, run.needed) for run in self._search.runs]
+        frame = pd.DataFrame(rows, columns=["batch_size", "fits", "needed_bytes"])
+        return frame.astype({"needed_bytes": float})
+
+    @property
+    def layers(self) -> pd.DataFrame:
+        """The layers at the largest batch, the costliest first."""
+        return self.profile.layers if self.profile else pd.DataFrame()
+
+    def explore(self) -> Any:
+        """A what-if widget for the batch size and the card."""
+        from diag.views.what_if import WhatIf
+
+        rooms = {name: cards.describe(name) for name in cards.CARDS}
+        return WhatIf(
+            self._search,
+            self.runs,
+            {name: gpu.capacity_bytes - gpu.context_bytes for name, gpu in rooms.items()},
+            self.notes,
+        )
+
+    def _page(self) -> Page:
+        return batch_page.build(self._search, self.runs, self._title, self.notes)
+
+
+@contextlib.contextmanager
+def _progress(quiet: bool) -> Iterator[Callable[[str], None]]:
+    """A line that updates in place in a notebook, and a line per run elsewhere."""
+    if quiet or not hasattr(notebook.shell(), "kernel"):
+        yield lambda text: None if quiet else print(f"diag: {text}", file=sys.stderr, flush=True)
+        return
+    from IPython.display import display
+
+    handle = display({"text/plain": "Searching…"}, raw=True, display_id=True)
+    done: list[str] = []
+
+    def report(text: str) -> None:
+        done.append(text)
+        handle.update({"text/plain": "\n".join(done)}, raw=True)
+
+    yield report
+    handle.update({"text/plain": ""}, raw=True)
+
+
+def _outcome(running: Trial, batch_size: int, timeout: float | None) -> Run:
+    try:
+        study = running.result(timeout)._study
+    except TrialError as error:
+        failed = error.profile._study if error.profile else None
+        if error.reason == "out-of-memory":
+            return Run(batch_size, False, failed)
+        if batch_size == 1 or error.reason == "timeout":
+            raise
+        return Run(batch_size, False, failed, str(error).splitlines()[0])
+    if not any(device.is_gpu for device in study.trace.devices):
+        raise InputError(
+            "the function used no GPU. Put the model and its data on mx.gpu(), and pass "
+            'virtual_gpu="12GiB" if this machine has none'
+        )
+    return Run(batch_size, study.trace.failure is None, study)
+
+
+def max_batch(
+    fn: Callable[[int], Any],
+    virtual_gpu: Card = None,
+    env: Mapping[str, object] | None = None,
+    *,
+    limit: int = 1 << 20,
+    python: PathLike | None = None,
+    timeout: float | None = None,
+    quiet: bool = False,
+) -> BatchResult:
+    """The largest batch, up to `limit`, with which `fn(batch_size)` fits the GPU.
+
+    `fn` builds the model and runs two or three steps. Each try is a `diag.trial`, which explains
+    the other arguments. The answer has run twice, and one more has failed.
+    """
+    if limit < 1:
+        raise InputError(f"limit must be at least 1, not {limit}")
+    gpu = choose_gpu(virtual_gpu, python)
+    together = 2 if gpu and (os.cpu_count() or 1) > 1 else 1  # a real card cannot be shared
+    search = Search(limit)
+    with _progress(quiet) as report:
+        while sizes := search.propose():
+            for start in range(0, len(sizes), together):
+                with contextlib.ExitStack() as stack:
+                    group = sizes[start : start + together]
+                    trials = [stack.enter_context(Trial(fn, (n,), env, gpu, python)) for n in group]
+                    for batch_size, running in zip(group, trials):
+                        run = _outcome(running, batch_size, timeout)
+                        search.runs.append(run)
+                        verdict = f"fits, in {size(run.needed)}" if run.fits else "does not fit"
+                        report(f"batch {batch_size} {verdict}{' (virtual GPU)' * bool(gpu)}")
+    return BatchResult(search, getattr(fn, "__name__", "max_batch"))

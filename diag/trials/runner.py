@@ -1,0 +1,218 @@
+"""`diag.trial()`."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import linecache
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from diag import readers
+from diag.errors import DiagError, InputError, TrialError, describe
+from diag.files import PathLike
+from diag.probes import notebook
+from diag.probes.sites import is_user_file
+from diag.profile import Profile
+from diag.units import duration
+from diag.virtual import cards, loader
+from diag.virtual.cards import VirtualGpu
+
+Card = str | int | VirtualGpu | None
+
+
+def choose_gpu(card: Card, python: PathLike | None = None) -> VirtualGpu | None:
+    """A process that has a virtual GPU passes it on, since its MXNet would not import without."""
+    if card is not None:
+        return cards.describe(card)
+    return None if python else loader.active
+
+
+def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    inner = function.func if isinstance(function, functools.partial) else function
+    module = sys.modules.get(getattr(inner, "__module__", None) or "")
+    # By value, so that the trial does not import, and so run again, the script that defines it.
+    by_value = (
+        module is not None
+        and is_user_file(getattr(module, "__file__", None) or "<string>")
+        and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    )
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps((function, args)))
+    except Exception as error:
+        raise InputError(
+            f"the function, an argument or a global that it uses cannot be sent to another process "
+            f"({describe(error)}). Create models and arrays inside the function"
+        ) from None
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _source(function: Any, args: tuple[Any, ...]) -> tuple[str, int, str, str, bytes] | None:
+    try:
+        lines, first = inspect.getsourcelines(function)
+        text = textwrap.dedent("".join(lines))
+        found = (function.__code__.co_filename, first, function.__name__, text, pickle.dumps(args))
+    except Exception:
+        return None
+    return found if text.startswith("def ") else None
+
+
+class Trial:
+    """A running trial. As a context manager it leaves no process and no file behind."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        env: Mapping[str, object] | None,
+        gpu: VirtualGpu | None,
+        python: PathLike | None = None,
+    ) -> None:
+        if not callable(function):
+            raise InputError(f"a trial runs a function, not {type(function).__name__}")
+        cells = notebook.cells()
+        self._title = (
+            f"{getattr(function, '__name__', 'trial')}({', '.join(f'{a!r:.20}' for a in args)})"
+        )
+        self._python = os.fspath(python or sys.executable)
+        self._request = {
+            "python": sys.version_info[:2],
+            "pickled": _pickled(function, args),
+            "source": _source(function, args) if python else None,
+            # Another interpreter gets the user's own folders, and keeps its own libraries.
+            "path": [p for p in map(os.path.abspath, sys.path) if not python or _is_own(p)],
+            "gpu": gpu and dataclasses.asdict(gpu),
+            "cells": cells,
+            "lines": {file: linecache.getlines(file) for file in cells},
+        }
+        merged = {**os.environ, **(env or {})}
+        self._env = {name: str(value) for name, value in merged.items() if value is not None}
+        self._env.pop("MPLBACKEND", None)  # a kernel's, which the trial may not have
+
+    def __enter__(self) -> "Trial":
+        with contextlib.ExitStack() as cleanup:
+            self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="diag-")))
+            (self._folder / "request").write_bytes(pickle.dumps(self._request))
+            with open(self._folder / "out", "wb") as out, open(self._folder / "err", "wb") as err:
+                try:
+                    self._process = subprocess.Popen(
+                        [self._python, "-c", _BOOT, str(self._folder)],
+                        stdin=subprocess.DEVNULL,
+                        stdout=out,
+                        stderr=err,
+                        env=self._env,
+                        start_new_session=True,
+                    )
+                except OSError as error:
+                    raise InputError(f"cannot run {self._python}: {error.strerror}") from None
+            cleanup.callback(self._kill)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def _kill(self) -> None:
+        """The whole group, so that DataLoader workers go too."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if hasattr(os, "killpg"):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+        self._process.wait()
+
+    def output(self, name: str = "out") -> str:
+        with open(self._folder / name, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - 100_000, 0))
+            return file.read().decode(errors="replace")
+
+    def result(self, timeout: float | None) -> Profile:
+        try:
+            status = self._process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            message = f"{self._title} timed out after {duration(timeout)}, and was ended"
+            raise TrialError(message + self._last_words(), "timeout") from None
+        if not (self._folder / "outcome").exists():
+            raise self._lost(status)
+        profile = self._profile() if (self._folder / "trace").exists() else None
+        failure = pickle.loads((self._folder / "outcome").read_bytes())
+        if profile is not None and failure:
+            for finding in profile.findings:
+                if finding.id == "out-of-memory":
+                    virtual = " (virtual GPU)" * profile._trace.virtual
+                    message = f"{self._title} ran out of memory{virtual}. {finding.evidence}"
+                    raise TrialError(message, "out-of-memory", profile)
+        if failure or profile is None:
+            error, where = failure
+            full = "out of memory" in error.lower() or error.startswith("MemoryError")
+            message = f"{self._title} failed with {error}\n{where}".rstrip()
+            raise TrialError(message, "out-of-memory" if full else "error", profile)
+        return profile
+
+    def _profile(self) -> Profile:
+        trace = readers.read(self._folder / "trace")
+        trace.title = self._title
+        profile = Profile(trace)
+        # If it does not unpickle here (it is of another numpy, say), its numbers stand in for it.
+        with contextlib.suppress(Exception):
+            profile.value = pickle.loads((self._folder / "value").read_bytes())
+        return profile
+
+    def _lost(self, status: int) -> DiagError:
+        errors = self.output("err")
+        if any(
+            f"No module named '{name}'" in errors for name in ("diag", "cloudpickle", "msgspec")
+        ):
+            return InputError(f"diag is not installed for {self._python}: install it there too")
+        how = f"exited with status {status}"
+        if status < 0:
+            how = f"was killed by {signal.Signals(-status).name}"
+            how += ", as happens when the host runs out of memory" * (-status == signal.SIGKILL)
+        reason = "out-of-memory" if "out of memory" in errors else "crash"
+        return TrialError(f"{self._title} crashed: its process {how}{self._last_words()}", reason)
+
+    def _last_words(self) -> str:
+        lines = self.output("err").strip().splitlines()[-6:]
+        return "".join(f"\n  {line[:300]}" for line in lines)
+
+
+# The working directory is taken off the path first: a diag checkout there may not be built.
+_BOOT = "import sys; sys.path[:] = filter(None, sys.path); import diag.trials.child as c; c.main()"
+
+
+def _is_own(folder: str) -> bool:
+    return is_user_file(os.path.join(folder, "module.py")) and not folder.endswith(".zip")
+
+
+def trial(
+    fn: Callable[..., Any],
+    *args: Any,
+    env: Mapping[str, object] | None = None,
+    virtual_gpu: Card = None,
+    python: PathLike | None = None,
+    timeout: float | None = None,
+) -> Profile:
+    """Run `fn(*args)` in a fresh process and return its profile, with the result in `.value`.
+
+    `env` adds environment variables (None removes one). `virtual_gpu` is a size or a card's name.
+    `python` is another interpreter that has diag installed. If the run fails, crashes, runs out of
+    memory or takes longer than `timeout` seconds, `TrialError` says so.
+    """
+    with Trial(fn, args, env, choose_gpu(virtual_gpu, python), python) as running:
+        try:
+            return running.result(timeout)
+        finally:
+            print(running.output(), end="")

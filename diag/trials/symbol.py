@@ -1,0 +1,109 @@
+"""`diag fit`: the largest batch for an exported MXNet symbol, with no weights."""
+
+import functools
+import os
+from typing import Any
+
+import msgspec
+
+from diag import files
+from diag.errors import InputError, TrialError
+from diag.trials.batch import BatchResult, max_batch
+from diag.trials.runner import Card
+
+
+class _Node(msgspec.Struct):
+    op: str
+    name: str
+    # An operator's settings: "param" until MXNet 0.9, then "attr", and "attrs" from 1.0.
+    param: dict[str, Any] = {}
+    attr: dict[str, Any] = {}
+    attrs: dict[str, Any] = {}
+
+
+class _Symbol(msgspec.Struct):
+    nodes: list[_Node]
+    heads: list[Any]
+
+
+def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, equals, dims = text.rpartition("=")
+    sizes = [each.strip() for each in dims.strip("() ").split(",") if each.strip()]
+    if (
+        not name
+        or not equals
+        or not all(each.isdecimal() and 0 < int(each) < 1 << 31 for each in sizes)
+    ):
+        raise InputError(f"{text!r} is not a shape: give one sample's, as in data=3,224,224")
+    return name, tuple(map(int, sizes))
+
+
+def _steps(
+    text: str, shapes: dict[str, tuple[int, ...]], train: bool, dtype: str, batch_size: int
+) -> None:
+    """Runs in the trial. Training is SGD with momentum."""
+    import mxnet as mx
+
+    symbol = mx.sym.load_json(text)
+    inputs = {name: (batch_size, *shape) for name, shape in shapes.items()}
+    arguments = symbol.list_arguments()
+    unknown = [
+        name
+        for name, shape in zip(arguments, symbol.infer_shape_partial(**inputs)[0])
+        if not shape or 0 in shape
+    ]
+    if unknown:
+        raise ValueError(f"the shapes of {', '.join(unknown[:4])} do not follow from --shape")
+    learnt = [name for name in arguments if train and name not in inputs and "label" not in name]
+    requests = dict.fromkeys(learnt, "write") if train else "null"
+    executor = symbol.simple_bind(mx.gpu(), requests, dict.fromkeys(shapes, dtype), **inputs)
+    optimiser = mx.optimizer.SGD(momentum=0.9, param_idx2name=dict(enumerate(learnt)))
+    update = mx.optimizer.get_updater(optimiser)
+    heads = [mx.nd.ones_like(output) for output in executor.outputs if train]
+    for _ in range(2):
+        executor.forward(is_train=train)
+        if train:
+            executor.backward(heads)
+            for index, name in enumerate(learnt):
+                update(index, executor.grad_dict[name], executor.arg_dict[name])
+        mx.nd.waitall()
+
+
+def fit(
+    path: files.PathLike,
+    shapes: dict[str, tuple[int, ...]],
+    virtual_gpu: Card,
+    train: bool,
+    dtype: str,
+) -> BatchResult:
+    try:
+        text = files.read_text(path)
+        nodes = msgspec.json.decode(text, type=_Symbol).nodes
+    except (InputError, msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"cannot read {os.fspath(path)} as an exported symbol: {error}") from None
+    variables = [node.name for node in nodes if node.op == "null"]
+    for name in shapes.keys() - {*variables}:
+        raise InputError(
+            f"the symbol has no input {name!r}; its first is {''.join(variables[:1])!r}"
+        )
+    try:
+        result = max_batch(functools.partial(_steps, text, shapes, train, dtype), virtual_gpu)
+    except TrialError as error:
+        if error.reason != "error":
+            raise
+        cause = str(error).splitlines()[0].partition(" failed with ")[2]
+        raise InputError(f"the symbol does not run with these shapes: {cause}") from None
+    result._title = f"{os.path.basename(path)}, {'training' if train else 'inference'}"
+    tuned = [
+        node.name
+        for node in nodes
+        if (node.param | node.attr | node.attrs).get("cudnn_tune", "off") not in ("off", "None")
+    ]
+    if tuned:
+        names = ", ".join(tuned[:3]) + ", …" * (len(tuned) > 3)
+        result.notes.append(
+            f"{len(tuned)} of its layers set cudnn_tune ({names}), so "
+            "they force cuDNN tuning for every new shape whatever MXNET_CUDNN_AUTOTUNE_DEFAULT "
+            "says. Remove that attribute from the file to let the variable decide."
+        )
+    return result
