@@ -130,6 +130,7 @@ class Growth(Row):
     allocations: Positive
     stride: Positive
     floors: list[Count]  # the least that the line held in each window
+    times_s: list[Seconds]  # when each window's first allocation was asked for
     new_sizes: list[Count] = []  # sizes that it had not asked for before
 
 

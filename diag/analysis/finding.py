@@ -33,6 +33,7 @@ _MISSING = {
     "blocks": "allocations were not traced",
     "growth": "memory was not measured by line",
     "engine": "the queue was not traced",
+    "operators": "operators were not traced",
     "shapes": "input shapes were not recorded",
     "holders": "variables were not inspected",
 }

@@ -1,5 +1,6 @@
 """Finds the loops of a run, and their steps, from how often each call came round."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from diag.trace import Repeat, Trace
@@ -52,6 +53,10 @@ def _loop(trace: Trace, group: list[Repeat]) -> Loop | None:
         covered += repeat.work
         if covered >= _MOST * work:
             break
-    marker = next(each for each in group if each.visits == repeat.visits)
+    # A loop that fetches its first item beforehand visits that call once less.
+    near = Counter[int]()
+    for each in group:
+        near[each.visits] += each.work * (0 <= each.visits - repeat.visits <= 1)
+    marker = next(each for each in group if each.visits == near.most_common(1)[0][0])
     during = (r.site for r in trace.repeats if r.times_s[0] <= end and r.last_s >= start)
     return Loop(marker.visits, marker, start, end, work, frozenset(during))

@@ -9,6 +9,7 @@ import pandas as pd
 
 from diag.analysis import shapes as shape_analysis
 from diag.analysis.study import Place, Study, total
+from diag.analysis.summary import workspace_range
 from diag.trace import EARLIER, Kind
 
 NAN = math.nan
@@ -37,11 +38,16 @@ def devices(study: Study) -> pd.DataFrame:
         "start_bytes peak_bytes end_bytes reserved_start_bytes reserved_peak_bytes "
         "reserved_end_bytes capacity_bytes basis virtual measure card"
     )
-    rows = [
-        {"device": device.name} | {name: getattr(device, name) for name in columns.split()}
-        for device in study.trace.devices
-    ]
-    return _frame(rows, f"device {columns}").set_index("device").sort_index()
+    rows = []
+    for device in study.trace.devices:
+        row = {name: getattr(device, name) for name in columns.split()}
+        low, high = workspace_range(study, device) or (0, 0)
+        if device.peak_bytes is not None:
+            row["peak_low_bytes"] = device.peak_bytes + low
+            row["peak_high_bytes"] = device.peak_bytes + high
+        rows.append(row | {"device": device.name})
+    frame = _frame(rows, f"device {columns} peak_low_bytes peak_high_bytes")
+    return frame.set_index("device").sort_index()
 
 
 def lines(study: Study) -> pd.DataFrame:

@@ -73,7 +73,7 @@ class _Account:
         change = reading.current - before.current
         self.gained[site] += max(high - before.current, 0)
         if change > 0:
-            self.floors.setdefault(site, _Series()).add(self.held.get(site, 0))
+            self.floors.setdefault(site, _Series()).add((self.held.get(site, 0), now))
             self.held[site] = self.held.pop(site, 0) + change
             self.last_growth[site] = change
         elif change < 0:
@@ -233,7 +233,7 @@ class CounterProbe:
             if row.allocated_bytes or row.at_peak_bytes or row.end_bytes:
                 trace.holdings.append(row)
         trace.growth += [
-            Growth(site, name, each.count, each.stride, each.values)
+            Growth(site, name, each.count, each.stride, *map(list, zip(*each.values)))
             for site, each in account.floors.items()
         ]
 

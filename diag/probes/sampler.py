@@ -169,7 +169,7 @@ class Sampler:
                 for each in series.samples
                 if each.used_bytes is not None
             ]
-            if not levels:
+            if not any(level.live_bytes for level in levels):
                 continue
             peak = max(levels, key=lambda level: level.live_bytes or 0)
             first, last = levels[0].live_bytes, levels[-1].live_bytes

@@ -68,11 +68,12 @@ class Sites:
 
     def __init__(self, entry: FrameType | None, cell: str = "") -> None:
         """`entry` is where the recording began, and `cell` the text of a magic's cell as typed."""
-        lines = chain(entry)
+        lines = [line for line in chain(entry) if line[0] != TIMED]
         self._main = lines[0][0] if lines else ""
         self._outside = set(lines[1:])  # callers of the recorded code are the same for every site
         self._cell = cell.splitlines()
-        self._headers = next((i for i, text in enumerate(self._cell) if text[:2] != "%%"), 0)
+        timers = (n for n, text in enumerate(self._cell, 1) if text.split()[:1] == ["%%time"])
+        self._timed_after = next(timers, 0)
         self._ids: dict[Site, int] = {}
         self._lock = threading.Lock()
 
@@ -80,9 +81,9 @@ class Sites:
         kept = []
         for file, line in lines:
             if file == TIMED:
-                if self._headers < 2:  # a line magic: the line that holds it is named instead
+                if not self._timed_after:  # a line magic: the line that holds it is named instead
                     continue
-                kept.append((self._main, line + self._headers))
+                kept.append((self._main, line + self._timed_after))
                 break
             if (file, line) not in self._outside or not kept:
                 kept.append((file, line))

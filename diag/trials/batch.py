@@ -111,7 +111,7 @@ def _outcome(running: Trial, batch_size: int, timeout: float | None) -> Run:
         if batch_size == 1 or error.reason == "timeout":
             raise
         return Run(batch_size, False, failed, str(error).splitlines()[0])
-    if not any(device.is_gpu for device in study.trace.devices):
+    if not any(study.devices[name].is_gpu for name in study.active):
         raise InputError(
             "the function used no GPU. Put the model and its data on mx.gpu(), and pass "
             'virtual_gpu="12GiB" if this machine has none'

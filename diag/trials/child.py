@@ -73,6 +73,7 @@ def run(folder: Path) -> None:
     if sys.platform == "linux":  # go when the parent goes, even if it is killed
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     sys.path[:] = [*request["path"], *(each for each in sys.path if each not in request["path"])]
+    os.chdir(request["cwd"])
     notebook.inherited_cells.update(request["cells"])
     for file, lines in request["lines"].items():
         linecache.cache[file] = (0, None, lines, file)
@@ -106,8 +107,8 @@ def run(folder: Path) -> None:
     files.write(folder / "outcome", pickle.dumps(failure))
 
 
-def main() -> None:
-    run(Path(sys.argv[1]))
+if __name__ == "__main__":
+    run(Path.cwd())
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # a framework that has run out of memory may not survive its own teardown

@@ -4,14 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import io
 import linecache
+import marshal
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
+import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,6 +42,13 @@ def choose_gpu(card: Card, python: PathLike | None = None) -> VirtualGpu | None:
     return None if python else loader.active
 
 
+class _Pickler(cloudpickle.CloudPickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, types.CodeType):  # cloudpickle would drop its file name
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
+
+
 def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     inner = function.func if isinstance(function, functools.partial) else function
     module = sys.modules.get(getattr(inner, "__module__", None) or "")
@@ -50,7 +61,9 @@ def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps((function, args)))
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump((function, args))
+        return buffer.getvalue()
     except Exception as error:
         raise InputError(
             f"the function, an argument or a global that it uses cannot be sent to another process "
@@ -88,7 +101,7 @@ class Trial:
         self._title = (
             f"{getattr(function, '__name__', 'trial')}({', '.join(f'{a!r:.20}' for a in args)})"
         )
-        self._python = os.fspath(python or sys.executable)
+        self._python = os.path.abspath(shutil.which(python) or python) if python else sys.executable
         self._request = {
             "python": sys.version_info[:2],
             "pickled": _pickled(function, args),
@@ -96,6 +109,7 @@ class Trial:
             # Another interpreter gets the user's own folders, and keeps its own libraries.
             "path": [p for p in map(os.path.abspath, sys.path) if not python or _is_own(p)],
             "gpu": gpu and dataclasses.asdict(gpu),
+            "cwd": os.getcwd(),
             "cells": cells,
             "lines": {file: linecache.getlines(file) for file in cells},
         }
@@ -110,7 +124,8 @@ class Trial:
             with open(self._folder / "out", "wb") as out, open(self._folder / "err", "wb") as err:
                 try:
                     self._process = subprocess.Popen(
-                        [self._python, "-c", _BOOT, str(self._folder)],
+                        [self._python, "-m", "diag.trials.child"],
+                        cwd=self._folder,  # in the user's, a checkout could hide the built diag
                         stdin=subprocess.DEVNULL,
                         stdout=out,
                         stderr=err,
@@ -187,10 +202,6 @@ class Trial:
     def _last_words(self) -> str:
         lines = self.output("err").strip().splitlines()[-6:]
         return "".join(f"\n  {line[:300]}" for line in lines)
-
-
-# The working directory is taken off the path first: a diag checkout there may not be built.
-_BOOT = "import sys; sys.path[:] = filter(None, sys.path); import diag.trials.child as c; c.main()"
 
 
 def _is_own(folder: str) -> bool:

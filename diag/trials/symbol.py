@@ -97,7 +97,8 @@ def fit(
     tuned = [
         node.name
         for node in nodes
-        if (node.param | node.attr | node.attrs).get("cudnn_tune", "off") not in ("off", "None")
+        if node.op != "null"
+        and (node.param | node.attr | node.attrs).get("cudnn_tune", "off") not in ("off", "None")
     ]
     if tuned:
         names = ", ".join(tuned[:3]) + ", …" * (len(tuned) > 3)

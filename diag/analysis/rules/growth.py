@@ -113,14 +113,17 @@ def retained_arrays(study: Study) -> Iterator[Finding]:
 
 def _growth_per_step(row: Growth, loop: Loop) -> float:
     """The rise of the line's floor, if it goes on through the second half of the loop."""
-    length = len(row.floors)
+    floors = [floor for floor, time_s in zip(row.floors, row.times_s) if time_s >= loop.warm_s]
+    length = len(floors)
     if loop.steps < LEAK_STEPS or length < 4:
         return 0
     starts = [length * quarter // 4 for quarter in range(4)]
-    _, second, third, fourth = (min(row.floors[a:b]) for a, b in zip(starts, [*starts[1:], length]))
+    _, second, third, fourth = (min(floors[a:b]) for a, b in zip(starts, [*starts[1:], length]))
     if not second < third < fourth or (fourth - third) * 4 < third - second:
         return 0
-    return (fourth - second) * row.allocations / ((starts[3] - starts[1]) * row.stride * loop.steps)
+    allocations = row.allocations - (len(row.floors) - length) * row.stride
+    per_allocation = (fourth - second) / ((starts[3] - starts[1]) * row.stride)
+    return max(per_allocation * allocations / max(loop.steps - loop.marker.stride, 1), 0)
 
 
 def _is_expected(study: Study, row: Growth, loop: Loop) -> bool:

@@ -40,7 +40,8 @@ def activation_heavy(study: Study) -> Iterator[Finding]:
         unplanned, peak = sum(row.at_peak_bytes for row in rows), device.peak_bytes or 0
         if unplanned < max(ACTIVATION_BYTES, ACTIVATION_SHARE * peak):
             continue
-        site = next(iter(total(rows, lambda row: row.site, lambda row: row.at_peak_bytes)))
+        forward = [row for row in rows if row.layer and row.at_peak_bytes] or rows
+        site = next(iter(total(forward, lambda row: row.site, lambda row: row.at_peak_bytes)))
         layers = total(rows, lambda row: row.layer, lambda row: row.at_peak_bytes * bool(row.layer))
         evidence = f"Activations are {size(unplanned)} of the {size(peak)} peak"
         if layers:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from diag.analysis.finding import Finding, found, need, need_loop
+from diag.analysis.finding import Finding, Severity, found, need, need_loop
 from diag.analysis.shapes import MIN_SHAPES, Series, series
 from diag.analysis.study import Study, total
 from diag.trace import Device
@@ -96,7 +96,8 @@ def _pool_churn(study: Study, device: Device, calls: Series | None) -> Iterator[
         f"Changing shapes on {study.where(site)} grew the pool of {device.name} to "
         f"{size(device.reserved_peak_bytes)}, though arrays need only {size(device.peak_bytes)}."
     )
-    yield found(study, "shape-churn", "problem", site, summary, evidence, fix, device.name, saving)
+    severity: Severity = "note" if device.pool == "Round" else "problem"
+    yield found(study, "shape-churn", severity, site, summary, evidence, fix, device.name, saving)
 
 
 def _cache_churn(study: Study, device: Device, calls: Series) -> Iterator[Finding]:

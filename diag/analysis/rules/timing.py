@@ -11,6 +11,8 @@ from diag.units import count, duration
 IDLE_SHARE = 0.4  # of the loop's time
 IDLE_S = 0.1
 IDLE_GAP_S = 0.001  # shorter gaps are the framework's own Python
+# It is a problem at either of these: a share of the time, seconds in all, and the mean gap.
+IDLE_PROBLEM = ((0.5, 1.0, IDLE_GAP_S), (0.7, 0.15, 0.004))
 LOW_UTILISATION = 50.0
 MIN_BUSY_SAMPLES = 10
 
@@ -37,7 +39,7 @@ def input_bound(study: Study) -> Iterator[Finding]:
     rows = [
         row
         for row in study.trace.activity
-        if row.gaps >= 3
+        if row.gaps >= max(3, loop.steps / 4 if loop else 0)
         and row.gap_s >= IDLE_GAP_S * row.gaps
         and (loop is None or study.loop_of(row.site) is loop)
     ]
@@ -45,6 +47,7 @@ def input_bound(study: Study) -> Iterator[Finding]:
     if idle < max(IDLE_S, IDLE_SHARE * span):
         return
     share = min(idle / max(span, 1e-9), 1)
+    serious = any(share >= a and idle >= b and idle >= c * gaps for a, b, c in IDLE_PROBLEM)
     site = max(rows, key=lambda row: row.gap_s).site
     evidence = f"The engine stood idle {count(gaps, 'time')}, for {duration(idle)} in all."
     inside = [
@@ -63,7 +66,7 @@ def input_bound(study: Study) -> Iterator[Finding]:
     yield found(
         study,
         "input-bound",
-        "problem",
+        "problem" if serious else "note",
         site,
         f"The engine is idle {share:.0%} of the time, while Python runs {cause}.",
         evidence,

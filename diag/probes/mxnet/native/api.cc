@@ -13,7 +13,7 @@ using namespace diag;
 
 namespace {
 
-Patches& storage_patches = *new Patches;
+Patches& ledger_patches = *new Patches;
 Patches& engine_patches = *new Patches;
 void* library = nullptr;
 abi::Engine* engine = nullptr;
@@ -54,21 +54,22 @@ bool Idle() {
 // Starts the ledger. Like the other functions that can fail, it returns the reason or null.
 DIAG_API const char* diag_watch(void* mxnet) {
   if (!library) {
-    if (const char* missing = FindStorageHooks(mxnet, storage_patches, pools)) {
-      storage_patches = {};
+    const char* missing = FindStorageHooks(mxnet, ledger_patches, pools);
+    if (missing || (missing = FindRunHook(mxnet, ledger_patches))) {
+      ledger_patches = {};
       return Reply(std::string("its library has no slot for ") + missing);
     }
     library = mxnet;
     pthread_atfork(nullptr, nullptr, ForgetInChild);
   }
-  if (!storage_patches.Apply()) return "the system forbids writing to its function tables";
+  if (!ledger_patches.Apply()) return "the system forbids writing to its function tables";
   Locked([](State& state) { state.ledger.emplace(pools); });
   return nullptr;
 }
 
 DIAG_API void diag_unwatch() {
   engine_patches.Revert();
-  storage_patches.Revert();
+  ledger_patches.Revert();
   tracer->recording_since = 0;
   Locked([](State& state) {
     state.session.reset();
@@ -264,8 +265,9 @@ DIAG_API void diag_describe(int id, const abi::Array* array, ArrayInfo* info) {
   });
 }
 
-// Pushes one empty operator. Its property makes the engine run it at once on this thread, so
-// the self-test never waits behind the user's queue. Returns whether `pending` counted it.
+// Frees a block, and pushes one empty operator. Its property makes the engine run it at once on
+// this thread, so the self-test never waits behind the user's queue. Returns whether `pending`
+// counted it.
 DIAG_API int diag_push_test(const char* name) {
   using Run = void (*)(void*, void*);
   using PushSync = int (*)(Run, void*, void*, const abi::Context*, void*, int, void*, int,
@@ -274,6 +276,11 @@ DIAG_API int diag_push_test(const char* name) {
   const abi::Context context{abi::kCpu, 0};
   const abi::Property property = abi::kAsync;
   int pending = 0;
+  // Storage's first and third virtual functions. An array's own free may be queued instead.
+  auto* storage = const_cast<abi::Storage*>(pools.storage);
+  abi::Handle block{nullptr, 64, context, -1, -1};
+  reinterpret_cast<void (*)(void*, abi::Handle*)>(storage->vtable[0])(storage, &block);
+  reinterpret_cast<void (*)(void*, abi::Handle)>(storage->vtable[2])(storage, block);
   Run run = [](void*, void* out) {
     *static_cast<int*>(out) = __atomic_load_n(&engine->pending, __ATOMIC_RELAXED);
   };

@@ -62,7 +62,8 @@ DeviceId Launch(State& state, Session& session, Thread& thread, Origin& origin, 
                                            (origin.layer || origin.kind))
     origin.layer = session.names.Intern(node->name);
   EndGap(state, session, origin, device);
-  state.Each([&](Recording& recording) { recording.Launched(origin, device, point); });
+  if (std::strncmp(name, "Resource", 8) != 0)  // the engine seeding its own generators
+    state.Each([&](Recording& recording) { recording.Launched(origin, device, point); });
   thread.context = context;
   ++thread.launched_since_wait;
   return device;
@@ -164,7 +165,9 @@ void Execute(abi::Engine* engine, abi::RunContext context, abi::OperatorBlock* b
   const abi::Operator* op = block->op;
   Thread& thread = ThisThread();
   if (IsBookkeeping(*op)) return real.execute(engine, context, block);
+  // Between recordings only this much is noted: what a graph allocates is its activations.
   Origin origin;
+  if (!op->temporary || Equal(op->name, "ImperativeBulk")) origin.kind = kActivations;
   InSession([&](State& state, Session& session) {
     Queued* entry = session.queue.Find(op);
     const Nanos now = Now();
@@ -289,6 +292,12 @@ int Tune(void* cudnn, void* a, void* b, void* c, void* d, int wanted, int* found
 
 }  // namespace
 
+const char* FindRunHook(void* library, Patches& patches) {
+  const char* symbol =
+      "_ZN5mxnet6engine14ThreadedEngine15ExecuteOprBlockENS_10RunContextEPNS0_8OprBlockE";
+  return patches.AddImport(library, symbol, Execute, &real.execute) ? nullptr : symbol;
+}
+
 const char* FindEngineHooks(void* library, abi::Engine* engine, Patches& patches) {
   const char* symbol = "_ZNK5mxnet6engine14ThreadedEngine9bulk_sizeEv";
   real.bulk_size = reinterpret_cast<int (*)(abi::Engine*)>(dlsym(library, symbol));
@@ -301,13 +310,10 @@ const char* FindEngineHooks(void* library, abi::Engine* engine, Patches& patches
   auto import = [&](const char* name, auto hook, auto* original) {
     return patches.AddImport(library, symbol = name, hook, original);
   };
-  // Completion comes first: it must see every operator that the other hooks have noted.
   const bool found =
       autograd_is_recording &&
       import("_ZN5mxnet6engine14ThreadedEngine10OnCompleteEPNS0_11ThreadedOprE", Complete,
              &real.complete) &&
-      import("_ZN5mxnet6engine14ThreadedEngine15ExecuteOprBlockENS_10RunContextEPNS0_8OprBlockE",
-             Execute, &real.execute) &&
       import(
           "_ZN5mxnet10Imperative8InvokeOpERKNS_7ContextERKN4nnvm9NodeAttrsERKSt6vectorIPNS_"
           "7NDArrayESaISA_EESE_RKS8_INS_9OpReqTypeESaISF_EENS_12DispatchModeENS_10OpStatePtrE",

@@ -91,6 +91,9 @@ std::string Recording::Export(const Names& names, const Names& shapes, const Sta
           table("floors", [&] {
             for (const Growth& window : growth.windows) json.Value(window.floor);
           });
+          table("times_s", [&] {
+            for (const Growth& window : growth.windows) json.Value(at(window.launched));
+          });
           table("new_sizes", [&] {
             for (const Growth& window : growth.windows) json.Value(window.new_sizes);
           });

@@ -1,4 +1,4 @@
-// The three groups of hooks. Each Find function returns the symbol it missed, or null.
+// The hooks. Each Find function returns the symbol it missed, or null.
 #pragma once
 
 #include "abi.h"
@@ -9,6 +9,7 @@ namespace diag {
 
 // In place from when MXNet is watched: they keep the ledger.
 const char* FindStorageHooks(void* library, Patches& patches, RealPools& pools);
+const char* FindRunHook(void* library, Patches& patches);
 
 // In place only while something records.
 const char* FindEngineHooks(void* library, abi::Engine* engine, Patches& patches);

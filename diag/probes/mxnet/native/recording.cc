@@ -81,7 +81,7 @@ void Recording::Allocated(const Block& block, Bytes pool_growth, Nanos now) {
   Activity& activity = ActivityOf(block.origin, block.device);
   const bool new_size = sizes_kept_ < kMaxSizes && activity.sizes.insert(block.size).second;
   sizes_kept_ += new_size;
-  activity.growth.Add({activity.live, new_size});
+  activity.growth.Add({activity.live, new_size, block.origin.time});
   activity.live += block.size;
   activity.pool_growth += pool_growth;
   if (const uint16_t shape = Local(block.origin).shape) shapes_[shape].allocated += block.size;

@@ -80,6 +80,7 @@ class Recording {
   struct Growth {
     Bytes floor;
     int64_t new_sizes;
+    Nanos launched;
     void Merge(const Growth& next) {
       floor = std::min(floor, next.floor);
       new_sizes += next.new_sizes;

@@ -69,14 +69,15 @@ void Locked(Fn fn) noexcept {
   pthread_mutex_unlock(&self.mutex);
 }
 
+inline bool IsRecording() { return tracer->recording_since.load(std::memory_order_relaxed) != 0; }
+
 template <typename Fn>
 void InSession(Fn fn) noexcept {
+  if (!IsRecording()) return;
   Locked([&](State& state) {
     if (state.session) fn(state, *state.session);
   });
 }
-
-inline bool IsRecording() { return tracer->recording_since.load(std::memory_order_relaxed) != 0; }
 
 // Sets a variable until the end of the scope, exceptions included.
 template <typename T>

@@ -1,0 +1,224 @@
+"""diag beside other profilers on the same work. Name sections to run only those."""
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+from tools import CAPTURE, DUMP, TOOLS, diag, mx
+
+nd, gluon = mx.nd, mx.gluon
+MIB = 1 << 20
+
+
+def tiny(count=4000):
+    x = nd.ones(16)
+
+    def work():
+        for step in range(count):
+            nd.elemwise_add(x, x)
+            if step % 1000 == 999:
+                nd.waitall()
+
+    return work
+
+
+def training(net, data, steps):
+    net.initialize()
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"momentum": 0.9, "learning_rate": 1e-6})
+
+    def work():
+        for _ in range(steps):
+            with mx.autograd.record():
+                loss = net(data).mean()
+            loss.backward()
+            trainer.step(1)
+            nd.waitall()
+
+    return work
+
+
+class Unrolled(gluon.Block):
+    def __init__(self):
+        super().__init__()
+        self.cell = gluon.rnn.LSTMCell(128)
+
+    def forward(self, data):
+        return self.cell.unroll(35, data, merge_outputs=True)[0]
+
+
+def table(headers, rows):
+    for cells in (headers, ["---"] * len(headers), *rows):
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)
+
+
+def ratios(rounds=31):
+    """Process CPU time against no profiler: the median of paired rounds, with its quartiles."""
+    resnet = gluon.model_zoo.vision.resnet18_v1(classes=10)
+    workloads = {
+        "Tiny operators": tiny(),
+        "resnet18 step": training(resnet, nd.ones((2, 3, 64, 64)), 3),
+        "LSTM step": training(Unrolled(), nd.ones((16, 35, 128)), 3),
+    }
+    cells = {name: [name] for name in list(TOOLS)[1:]}
+    order = random.Random(0)
+    for work in workloads.values():
+        spent = {name: [] for name in TOOLS}
+        for _ in range(3):
+            work()
+        for _ in range(rounds):
+            for name in order.sample(list(TOOLS), len(TOOLS)):
+                with TOOLS[name](work):
+                    start = time.process_time()
+                    work()
+                    spent[name].append(time.process_time() - start)
+        for name, row in cells.items():
+            paired = [mine / plain for mine, plain in zip(spent[name], spent["none"])]
+            low, middle, high = statistics.quantiles(paired, n=4)
+            row.append(f"{middle:.2f} ({low:.2f}-{high:.2f})")
+    table(["Tool", *workloads], cells.values())
+
+
+def one_long_run(name, count):
+    """In a process of its own, so that its memory is its own."""
+    process, work = psutil.Process(), tiny(count)
+    with TOOLS[name](warm := tiny()):
+        warm()
+    if name == "diag":
+        diag.last()._repr_html_()
+    before = top = process.memory_info().rss
+    done = threading.Event()
+
+    def watch():
+        nonlocal top
+        while not done.wait(0.2):
+            top = max(top, process.memory_info().rss)
+
+    threading.Thread(target=watch).start()
+    with TOOLS[name](work) as tool:
+        start = time.process_time()
+        work()
+        spent, finished = time.process_time() - start, time.perf_counter()
+    counted = None
+    if name == "diag":
+        tool.profile._repr_html_()
+        counted = int(tool.profile.lines.ops.sum())
+    output = time.perf_counter() - finished
+    done.set()
+    extra = max(top, process.memory_info().rss) - before
+    print(json.dumps([spent, extra, output, counted]))
+
+
+def long_runs(count=1_000_000, names=None):
+    results = {}
+    for name in names or [each for each in TOOLS if each != "diag, idle"]:
+        command = [sys.executable, __file__, "--one", name, str(count)]
+        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        results[name] = json.loads(printed.splitlines()[-1])
+    rows = [
+        [
+            name,
+            f"{spent / results['none'][0]:.2f}",
+            f"{extra / MIB:.0f} MiB",
+            f"{output:.2f} s",
+            f"{counted:,}" if counted else "",
+        ]
+        for name, (spent, extra, output, counted) in results.items()
+    ]
+    table([f"{count:,} operators", "CPU time", "Extra memory", "Output", "Counted"], rows)
+
+
+def case_5():
+    """Each tool on a loop that never waits. Its 100 copies of 2 MiB pile up behind the dots."""
+    data, weights = nd.ones((512, 1024)), nd.ones((256, 1024))
+
+    def work():
+        for step in range(100):
+            batch = data.copy()
+            scores = nd.dot(batch, weights, transpose_b=True)
+            weights[step] = nd.dot(scores, batch, transpose_a=True)[step] * 0
+        weights.wait_to_read()
+
+    copy, wait = (work.__code__.co_firstlineno + offset for offset in (2, 5))
+    work()
+    rows = []
+
+    def score(name, peak, on_copy, times):
+        right = sum(spent for line, spent in times.items() if copy <= line < wait)
+        rows.append(
+            [
+                name,
+                f"{peak / MIB:.0f} MiB" if peak else "none",
+                f"{on_copy / peak:.0%}" if peak else "none",
+                f"{right / sum(times.values()):.0%}" if times else "none",
+            ]
+        )
+
+    with TOOLS["diag"](work) as recording:
+        work()
+    lines = recording.profile.lines.set_index("line")
+    times = (lines.compute_s + lines.enqueue_s).to_dict()
+    score("diag", lines.at_peak_bytes.sum(), lines.at_peak_bytes[copy], times)
+    with TOOLS["mx.profiler, full"](work):
+        work()
+    score("mx.profiler", diag.load(DUMP).devices.peak_bytes["cpu(0)"], 0, {})
+    with TOOLS["line_profiler"](work) as profiler:
+        work()
+    (timings,) = profiler.get_stats().timings.values()
+    score("line_profiler", 0, 0, {line: spent for line, _, spent in timings})
+    with TOOLS["memray"](work):
+        work()
+    from memray import FileReader
+
+    records = list(FileReader(CAPTURE).get_high_watermark_allocation_records(merge_threads=True))
+    named = [r for r in records if ("work", __file__, copy) in r.stack_trace()]
+    score("memray", sum(r.size for r in records), sum(r.size for r in named), {})
+    table(["Case 5", "Peak found", "Peak on the right line", "Time on the right lines"], rows)
+
+
+LATENCY = """
+import time, IPython.core.interactiveshell as shells
+shell = shells.InteractiveShell.instance()
+shell.display_pub.publish = lambda *_, **__: None
+def timed(cell):
+    start = time.perf_counter()
+    assert shell.run_cell(cell).success
+    return time.perf_counter() - start
+load = timed("%load_ext diag")
+timed("import tools; from tools import mx")
+body = "for _ in range(200): (mx.nd.ones(1000) + 1).wait_to_read()"
+extra = [timed("%%gpumem\\n" + body) - timed(body) for _ in range(8)]
+print(load, extra[0], sorted(extra[1:])[3])
+"""
+
+
+def latency():
+    command = [sys.executable, "-c", LATENCY]
+    runs = [
+        subprocess.run(command, capture_output=True, text=True, check=True, cwd=sys.path[0]).stdout
+        for _ in range(3)
+    ]
+    medians = map(statistics.median, zip(*(map(float, run.split()) for run in runs)))
+    names = ["`%load_ext diag`", "Output after the first cell", "Output once warm"]
+    table(["Delay", "Seconds"], ([name, f"{each:.2f}"] for name, each in zip(names, medians)))
+
+
+SECTIONS = {
+    "ratios": ratios,
+    "million": long_runs,
+    "ten-million": lambda: long_runs(10_000_000, ["none", "diag"]),
+    "case-5": case_5,
+    "latency": latency,
+}
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        one_long_run(sys.argv[2], int(sys.argv[3]))
+    else:
+        for section in sys.argv[1:] or SECTIONS:
+            SECTIONS[section]()

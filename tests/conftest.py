@@ -1,0 +1,62 @@
+import json
+import sys
+import threading
+
+import pytest
+from hypothesis import settings
+from support import HAS_CU112, Kernel
+
+import diag
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+if HAS_CU112:  # the wheel does not import without a driver; mx.cpu() stays real
+    diag.virtual_gpu("12GiB", count=2)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs mxnet-cu112, for the virtual GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_CU112:
+        pytest.skip("needs mxnet-cu112")
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_behind():
+    """Every test fails if it leaves a hook or a thread."""
+    tracing = sys.gettrace()
+    yield
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("diag-")]
+    assert sys.gettrace() == tracing
+    if mxnet := sys.modules.get("mxnet"):
+        assert not hasattr(mxnet.gluon.Block.__call__, "__wrapped__")
+
+
+@pytest.fixture
+def mx():
+    mxnet = pytest.importorskip("mxnet")
+    mxnet.nd.waitall()
+    return mxnet
+
+
+@pytest.fixture
+def kernel():
+    with Kernel() as running:
+        yield running
+
+
+@pytest.fixture
+def notebook_file(tmp_path):
+    def write(*sources):
+        cell = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+        cells = [cell | {"id": f"c{i}", "source": text} for i, text in enumerate(sources)]
+        kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        content = {"nbformat": 4, "nbformat_minor": 5, "metadata": {"kernelspec": kernelspec}}
+        path = tmp_path / "test.ipynb"
+        path.write_text(json.dumps(content | {"cells": cells}))
+        return path
+
+    return write

@@ -1,0 +1,105 @@
+"""Each finding names the right line, and its printed fix works. Healthy programs raise nothing.
+
+`notebook-holds-memory` needs a kernel, so its two programs are in test_magics.py.
+"""
+
+import textwrap
+
+import pytest
+from programs import CASES, HEALTHY, PRELUDE
+from support import GPU_FLAG, cli, finding
+
+import diag
+from diag.analysis.rules import RULES
+
+
+def profile_of(folder, source, gpu="", env=None, flags=()):
+    (folder / "program.py").write_text(source)
+    saved = folder / "out.diag"
+    card = ["--virtual-gpu", gpu] if gpu else GPU_FLAG
+    done = cli("run", *card, *flags, "--quiet", "--save", saved, folder / "program.py", env=env)
+    profile = diag.load(saved)
+    assert done.returncode == 0 or finding(profile, "out-of-memory"), done.stderr
+    return profile
+
+
+def test_every_finding_has_two_programs():
+    ids = [case.id for case in CASES]
+    assert {name for name in RULES if ids.count(name) < 2} == {"notebook-holds-memory"}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, id=f"{c.id}-{c.name}", marks=[pytest.mark.gpu] * bool(c.gpu)) for c in CASES],
+)
+def test_found_and_fixed(tmp_path, case):
+    before = profile_of(tmp_path, case.source, case.gpu, case.env, case.flags)
+    found = finding(before, case.id)
+    assert found, f"{before!r}\n{before.unchecked}"
+    guilty = next(n for n, text in enumerate(case.source.splitlines(), 1) if "# guilty" in text)
+    assert found.line == guilty, repr(before)
+    assert case.says in f"{found.evidence} {found.fix}"
+    if found.severity == "problem":
+        assert before.findings[0].id == case.id, repr(before)
+
+    fixed = case.fix(case.source, found)
+    source, env = (case.source, case.env | fixed) if isinstance(fixed, dict) else (fixed, case.env)
+    after = profile_of(tmp_path, source, case.gpu, env, case.flags)
+    assert not finding(after, case.id), repr(after)
+    old, new = case.figure(before), case.figure(after)
+    assert old > 0 and new <= case.at_most * old
+    if found.id in ("unbounded-queue", "retained-arrays"):
+        assert found.saving_bytes == pytest.approx(old - new, rel=0.2)
+
+
+@pytest.mark.parametrize("ctx", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy(tmp_path, name, ctx):
+    source = f"{PRELUDE}ctx = mx.{ctx}()\n{textwrap.dedent(HEALTHY[name])}"
+    profile = profile_of(tmp_path, source)
+    assert not [each for each in profile.findings if each.severity == "problem"], repr(profile)
+    assert profile.lines.ops.sum() > 0
+    if ctx == "gpu":
+        assert profile.unchecked["input-bound"] == "times on a virtual GPU mean nothing"
+
+
+@pytest.mark.gpu
+def test_hybridizing_is_advised_on_a_gpu_only(tmp_path):
+    source = (
+        f"{PRELUDE}net = nn.Dense(512); net.initialize(ctx=CTX)\n"
+        "with autograd.record(): out = net(nd.ones((40_000, 8), CTX))"
+    )
+    on_cpu, on_gpu = (
+        finding(profile_of(tmp_path, source.replace("CTX", ctx)), "activation-heavy").fix
+        for ctx in ("mx.cpu()", "mx.gpu()")
+    )
+    assert "net.hybridize()" in on_gpu and "hybridize()" not in on_cpu and "oneDNN" in on_cpu
+
+
+def test_a_leak_inside_a_function_that_has_returned(mx):
+    def evaluate():
+        outputs = []
+        for _ in range(20):
+            outputs.append(mx.nd.ones((256, 1024)))
+            mx.nd.waitall()
+
+    with diag.record() as recording:
+        evaluate()
+    found = finding(recording.profile, "retained-arrays")
+    assert "outputs.append" in found.source and "1.0 MiB a step" in found.evidence
+
+
+def test_steps_are_batches_not_epochs_or_inner_loops(mx):
+    weight = mx.nd.ones((4, 4))
+    weight.attach_grad()
+    with diag.record() as recording:
+        for _epoch in range(3):
+            for batch in range(7):
+                with mx.autograd.record():
+                    state = weight
+                    for _ in range(5):
+                        state = mx.nd.dot(state, weight)
+                state.backward()
+                if batch % 2:
+                    state.asnumpy()
+    assert list(recording.profile.steps.step) == list(range(21))

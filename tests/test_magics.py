@@ -1,0 +1,228 @@
+"""In a real kernel, a profiled cell behaves as an ordinary one."""
+
+import re
+import sys
+
+import pytest
+from support import IMPORT, Kernel, finding, run
+
+import diag
+
+ANSI = re.compile(r"\x1b\[[0-9;]*m")
+
+
+@pytest.fixture(scope="module")
+def shell():
+    with Kernel() as kernel:
+        kernel.ok(f"%load_ext diag\n{IMPORT}")
+        yield kernel
+
+
+def allocated(kernel):
+    return kernel.get("{r.line: r.allocated_bytes for r in diag.last().lines.itertuples() if r.ops}")
+
+
+@pytest.mark.parametrize("magic", ["gpumem", "syncprofile"])
+def test_variables_last_value_and_output(shell, magic):
+    reply = shell.ok(f"%%{magic} -o mine\nx = mx.nd.ones(1000)\nx.size + 1")
+    assert reply.value == "1001"
+    assert shell.get("(x.size, mine is diag.last())") == (1000, True)
+    assert allocated(shell) == {2: 4000}
+    head, chart, body = reply.displays
+    assert ("peaked at" in head["text/plain"].splitlines()[0]) == (magic == "gpumem")
+    assert "image/png" in chart
+    assert "x = mx.nd.ones(1000)" in body["text/plain"]
+    assert "<script" not in head["text/html"] + body["text/html"]
+
+
+def test_quiet_semicolon_and_empty_body(shell):
+    reply = shell.ok("%%gpumem --quiet\n1 + 1;")
+    assert reply.value is None and not reply.displays
+    assert shell.ok("%%gpumem").displays
+
+
+def test_top_level_await(shell):
+    code = "%%gpumem --quiet\nimport asyncio\nawait asyncio.sleep(0.01)\nmx.nd.ones(5).size"
+    assert shell.ok(code).value == "5"
+    assert allocated(shell) == {4: 20}
+
+
+@pytest.mark.parametrize(
+    ("code", "line"),
+    [
+        ("%%gpumem --quiet\n%time y = mx.nd.ones(7)", 2),
+        ("%%gpumem --quiet\n%%time\ny = mx.nd.ones(7)", 3),
+        ("%%time\n%%gpumem --quiet\ny = mx.nd.ones(7)", 3),
+        ("%%gpumem --quiet\n%%syncprofile --quiet\ny = mx.nd.ones(7)", 3),
+        ("%%capture\n%%gpumem\ny = mx.nd.ones(7)", 2),
+        ("\n\n%%gpumem --quiet\n!echo hello\ny = mx.nd.ones(7)", 3),
+        ("%%gpumem --quiet\n    y = mx.nd.ones(7)", 2),
+        ("get_ipython().run_cell_magic('gpumem', '--quiet', 'y = mx.nd.ones(7)')", 1),
+    ],
+)
+def test_inner_and_stacked_magics(shell, code, line):
+    shell.ok("y = None")
+    shell.ok(code)
+    assert shell.get("y.size") == 7
+    assert allocated(shell) == {line: 28}
+    assert "ones(7)" in shell.get("diag.last().lines.query('ops > 0').source.iloc[0]")
+
+
+def test_a_silent_cell_ends_its_recording(shell):
+    shell.ok("%%gpumem --quiet\nmx.nd.ones(9)", silent=True)
+    assert allocated(shell) == {2: 36}
+
+
+def test_a_function_from_an_earlier_cell(shell):
+    shell.ok("def make():\n    return mx.nd.ones(11)")
+    shell.ok("%%gpumem --quiet\n\nz = make()")
+    found = shell.get("diag.last().lines.query('ops > 0').iloc[0].dropna().to_dict()")
+    assert (found["line"], found["via_line"]) == (2, 3)
+    assert found["source"] == "return mx.nd.ones(11)"
+    assert re.fullmatch(r"In\[\d+\]", found["file"]) and found["file"] != found["via_file"]
+
+
+def test_an_exception_fails_the_cell_at_its_line(shell):
+    reply = shell.run("%%gpumem\nmx.nd.ones(3)\n1 / 0")
+    assert (reply.status, reply.error) == ("error", "ZeroDivisionError")
+    assert "----> 3 1 / 0" in ANSI.sub("", reply.traceback)
+    assert allocated(shell) == {2: 12}
+
+
+def test_a_deferred_error_surfaces_where_it_would(shell):
+    shell.ok("%%gpumem --quiet\nbad = mx.nd.random.normal(0, -1, shape=3)")
+    assert shell.run("%%gpumem --quiet\nbad.asnumpy()").error == "MXNetError"
+    shell.run("del bad; mx.nd.waitall()")
+
+
+def test_an_interrupt_fails_the_cell_and_leaves_a_profile(shell):
+    code = "%%gpumem\nmx.nd.ones(13).wait_to_read()\nprint('go', flush=True)\nwhile True: pass"
+    sent = []
+    reply = shell.run(code, lambda _: sent or sent.append(shell.manager.interrupt_kernel()))
+    assert reply.error == "KeyboardInterrupt"
+    assert allocated(shell) == {2: 52}
+
+
+def test_budget(shell):
+    reply = shell.run("%%gpumem --budget 10MiB\nbig = mx.nd.ones(5_000_000).size")
+    assert (reply.status, reply.error) == ("error", "BudgetExceeded")
+    assert "above the budget of 10.0 MiB" in reply.traceback and reply.displays
+    shell.ok("%%gpumem --budget 100MiB --quiet\nmx.nd.ones(5_000_000).size")
+
+
+@pytest.mark.parametrize(
+    "option", ["--nope", "--budget lots", "-o 1x", "--save /no/such/folder/x", "'", "--html ."]
+)
+def test_a_bad_option_stops_the_cell_before_it_runs(shell, option):
+    reply = shell.run(f"%%gpumem {option}\nprint('it ran')")
+    assert reply.status == "error" and "UsageError" in reply.printed
+    assert "it ran" not in reply.printed
+
+
+def test_save_and_html(shell, tmp_path):
+    saved, page = tmp_path / "a b.diag", tmp_path / "a.html"
+    shell.ok(f"%%gpumem --quiet --save '{saved}' --html {page}\nmx.nd.ones(17)")
+    assert diag.load(saved).lines.allocated_bytes.sum() == 68
+    assert "mx.nd.ones(17)" in page.read_text()
+
+
+def test_data_loader_workers(shell):
+    shell.ok(
+        """
+        %%gpumem --quiet
+        data = mx.gluon.data.ArrayDataset(mx.nd.arange(64))
+        total = sum(b.sum().asscalar() for b in mx.gluon.data.DataLoader(data, 8, num_workers=2))
+        """
+    )
+    assert shell.get("float(total)") == 63 * 64 / 2
+
+
+def test_the_watchdog_speaks_while_the_cell_is_blocked(shell, tmp_path):
+    gate = tmp_path / "gate"
+    shell.ok(
+        f"""
+        import os, time
+        class Stuck(mx.operator.CustomOp):
+            def forward(self, *_, **__):
+                while not os.path.exists({str(gate)!r}):
+                    time.sleep(0.01)
+        @mx.operator.register("stuck")
+        class StuckProp(mx.operator.CustomOpProp):
+            def create_operator(self, *_):
+                return Stuck()
+        """
+    )
+    code = "%%syncprofile --stall-after 0.3\nmx.nd.Custom(mx.nd.ones(1), op_type='stuck').asnumpy();"
+    # Only the warning opens the gate, so the cell can end only if it comes in time.
+    reply = shell.ok(code, on_print=lambda _: gate.touch())
+    assert "stall" in reply.printed and "Custom" in reply.printed and "line 2" in reply.printed
+    assert reply.text.startswith("The engine was stuck")
+
+
+@pytest.mark.parametrize(
+    ("cell", "holder", "line"),
+    [
+        ("%%gpumem\nmx.nd.ones((1024, 1024))", "Out[", 2),
+        ("%%gpumem\ndef f():\n    big = mx.nd.ones((1024, 1024))\n    1 / 0\nf()", "traceback", 3),
+    ],
+)
+def test_the_notebook_holds_memory_until_released(shell, tmp_path, cell, holder, line):
+    shell.ok("diag.release()")
+    shell.run(cell)
+    shell.ok(f"diag.last().save({str(tmp_path / 'a')!r})")
+    before = diag.load(tmp_path / "a")
+    found = finding(before, "notebook-holds-memory")
+    assert holder in found.evidence and found.line == line
+    shell.ok(re.search("`(.*?)`", found.fix)[1])
+    shell.ok(f"%%gpumem --quiet --save {tmp_path / 'b'}\npass")
+    after = diag.load(tmp_path / "b")
+    assert not finding(after, "notebook-holds-memory")
+    freed = before.devices.end_bytes["cpu(0)"] - after.devices.end_bytes.get("cpu(0)", 0)
+    assert freed == found.saving_bytes == 4 << 20
+
+
+def test_a_trial_of_a_notebook_function_has_its_source(shell):
+    shell.ok("def work(n):\n    return mx.nd.ones(n).sum().asscalar()")
+    shell.ok("tried = diag.trial(work, 25)")
+    found = shell.get("tried.lines.query('ops > 0').iloc[0].dropna().to_dict()")
+    assert found["source"] == "return mx.nd.ones(n).sum().asscalar()"
+    assert found["file"].startswith("In[") and shell.get("float(tried.value)") == 25
+
+
+def test_help(shell):
+    assert "--budget" in shell.get("get_ipython().find_cell_magic('gpumem').__doc__")
+
+
+def test_load_after_import_reload_and_unload(kernel):
+    kernel.ok(f"{IMPORT}\nold = mx.nd.ones(1000)\nold.wait_to_read()")
+    state = (
+        "(len(get_ipython().input_transformers_cleanup), len(__import__('sys').meta_path), "
+        "{name: len(each) for name, each in get_ipython().events.callbacks.items()})"
+    )
+    before = kernel.get(state)
+    for line in ("%load_ext diag", "%reload_ext diag"):
+        kernel.ok(line)
+        assert len(kernel.ok("%%gpumem\nmx.nd.ones(2);").displays) == 3
+        assert kernel.get("int(diag.last().devices.start_bytes.iloc[0])") == 4000
+    kernel.ok("%%gpumem --quiet\n%unload_ext diag")
+    assert kernel.get(state) == before
+    assert kernel.run("%%gpumem\npass").status == "error"
+
+
+def test_the_first_cell_may_import_mxnet(kernel):
+    kernel.ok("%load_ext diag")
+    assert kernel.get("[m for m in ('mxnet', 'pandas') if m in __import__('sys').modules]") == []
+    kernel.ok(f"%%gpumem --quiet\n{IMPORT}\nmx.nd.ones(21)")
+    assert allocated(kernel) == {3: 84}
+
+
+def test_terminal_ipython_gets_text(tmp_path):
+    path = tmp_path / "session.py"
+    cell = "%%gpumem\nx = mx.nd.ones(1000)"
+    path.write_text(
+        f"{IMPORT}\nip = get_ipython()\nip.run_line_magic('load_ext', 'diag')\n"
+        f"print(ip.check_complete({cell!r})[0])\nip.run_cell({cell!r})"
+    )
+    printed = run(sys.executable, "-m", "IPython", path).stdout
+    assert "incomplete" in printed  # typing goes on until a blank line
+    assert "cpu(0) peaked at 3.9 KiB (exact)" in printed and "<div" not in printed

@@ -1,0 +1,316 @@
+"""Bytes, time and waits per line, against arithmetic and MXNet's own profiler."""
+
+import gc
+import random
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+from support import MIB, row, script
+
+import diag
+
+
+def test_bytes_per_line_are_exact(mx):
+    earlier = mx.nd.ones(1000)
+    earlier.wait_to_read()
+    kept = []
+    with diag.record() as recording:
+        for _ in range(10):
+            first = mx.nd.ones((512, 512))
+            kept.append(mx.nd.zeros(250, dtype="float64"))
+            second = first + 1
+            mx.nd.waitall()
+            del first, second
+    profile = recording.profile
+    figures = ["ops", "allocated_bytes", "retained_bytes"]
+    assert list(row(profile, "first = ")[figures]) == [10, 10 * MIB, 0]
+    assert list(row(profile, "kept.append")[figures]) == [10, 20_000, 20_000]
+    assert row(profile, "second = ").at_peak_bytes == MIB
+    device = profile.devices.loc["cpu(0)"]
+    assert device.basis == "exact" and not device.virtual
+    assert device.start_bytes >= 4000
+    assert device.end_bytes - device.start_bytes == 20_000
+    assert profile.lines.query("device == 'cpu(0)'").at_peak_bytes.sum() == device.peak_bytes
+    assert profile.timeline.query("device == 'cpu(0)'").live_bytes.max() == device.peak_bytes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_allocations_match_a_model(mx, seed):
+    chance = random.Random(seed)
+    live, allocated, peak, at_peak = [], [0, 0], 0, [0, 0]
+    gc.collect()
+    with diag.record() as recording:
+        for _ in range(400):
+            which, length = chance.randrange(3), chance.randrange(1, 50_000)
+            if which == 0:
+                live.append((0, length, mx.nd.empty(length, dtype="uint8")))  # even
+            elif which == 1:
+                live.append((1, length, mx.nd.empty(length, dtype="uint8")))  # odd
+            elif live:
+                del live[chance.randrange(len(live))]
+            if which < 2:
+                allocated[which] += length
+            held = [sum(size for line, size, _ in live if line == each) for each in (0, 1)]
+            if sum(held) > peak:
+                peak, at_peak = sum(held), held
+    for index, text in enumerate(("# even", "# odd")):
+        found = row(recording.profile, text)
+        expected = [allocated[index], at_peak[index], held[index]]
+        assert list(found[["allocated_bytes", "at_peak_bytes", "retained_bytes"]]) == expected
+
+
+def test_peak_and_compute_equal_mx_profilers(tmp_path):
+    script(
+        tmp_path,
+        """
+        mx.profiler.set_config(filename="theirs.json", profile_memory=True,
+                               profile_imperative=True, continuous_dump=False)
+        mx.profiler.set_state("run")
+        with diag.record() as recording:
+            data, weights = mx.nd.ones((512, 1024)), mx.nd.ones((256, 1024))
+            for step in range(60):
+                scores = mx.nd.dot(data.copy(), weights, transpose_b=True)
+                weights[step] = scores[0, 0]
+        mx.profiler.set_state("stop")
+        mx.profiler.dump()
+        recording.profile.save("ours.diag")
+        """,
+    )
+    ours, theirs = diag.load(tmp_path / "ours.diag"), diag.load(tmp_path / "theirs.json")
+    assert ours.devices.peak_bytes["cpu(0)"] == theirs.devices.peak_bytes["cpu(0)"] > 4 * MIB
+    dots = [each.operators.set_index("operator").loc["dot"] for each in (ours, theirs)]
+    assert dots[0].ops == dots[1].ops == 60
+    assert dots[0].compute_s == pytest.approx(dots[1].compute_s, rel=0.2)
+
+
+def test_compute_lands_on_the_launching_line_out_of_order(mx):
+    big, small = mx.nd.ones((700, 700)), mx.nd.ones(4)
+    mx.nd.dot(big, big).wait_to_read()
+    with diag.record() as recording:
+        for _ in range(30):
+            big = mx.nd.dot(big, big)  # each waits for the last, so the cheap ones overtake
+            small = small + 1
+        big.wait_to_read()
+    profile = recording.profile
+    assert row(profile, "mx.nd.dot").compute_s >= 0.95 * profile.lines.compute_s.sum()
+    wait = row(profile, "wait_to_read")
+    assert wait.compute_s == 0 and wait.ops == 0
+    top = profile.waits.iloc[0]
+    assert (top.line, top.launch_line) == (wait.line, row(profile, "mx.nd.dot").line)
+    assert top.waited_s <= wait.blocked_s
+
+
+def test_a_wait_is_not_blamed_on_another_devices_work(mx):
+    here, there = mx.nd.ones((600, 600)), mx.nd.ones((300, 300), mx.cpu(1))
+    with diag.record() as recording:
+        for _ in range(20):
+            here = mx.nd.dot(here, here)
+            there = mx.nd.dot(there, there)
+        here.wait_to_read()
+    assert list(recording.profile.waits.launch_source) == ["here = mx.nd.dot(here, here)"]
+
+
+def test_recording_adds_no_waits(mx):
+    data, weights = mx.nd.ones((512, 1024)), mx.nd.ones((1024, 1024))
+    with diag.record() as recording:
+        for step in range(60):
+            scores = mx.nd.dot(data.copy(), weights)
+            weights[step] = scores[0]
+    profile = recording.profile
+    assert profile.lines.waits.sum() == 0
+    assert row(profile, "data.copy()").at_peak_bytes > 30 * MIB
+    assert profile.timeline.queue_depth.max() > 60
+
+
+def test_work_queued_earlier_has_its_own_row(mx):
+    big = mx.nd.ones((700, 700))
+    for _ in range(40):
+        big = mx.nd.dot(big, big)
+    with diag.record() as recording:
+        big.wait_to_read()
+    earlier = row(recording.profile, "(before the recording)", "cpu(0)")
+    assert earlier.ops > 0 and earlier.compute_s > 0 and earlier.line == 0
+    assert list(recording.profile.waits.launch_source) == ["(before the recording)"]
+
+
+def helper(mx):
+    return mx.nd.ones(333)
+
+
+def test_a_called_line_is_named_with_its_caller(mx):
+    with diag.record() as recording:
+        value = helper(mx)
+        mx.nd.waitall()
+    found = row(recording.profile, "mx.nd.ones(333)")
+    assert (found.file, found.allocated_bytes) == (__file__, 4 * value.size)
+    assert found.via_line == row(recording.profile, "waitall").line - 1
+
+
+def test_numpy_interface(mx):
+    with diag.record() as recording:
+        values = mx.np.ones((100, 10))
+        doubled = values * 2
+        chosen = doubled[doubled > 1]
+    assert row(recording.profile, "mx.np.ones").allocated_bytes == 4000
+    assert row(recording.profile, "values * 2").allocated_bytes == 4000
+    assert row(recording.profile, "doubled > 1").waits >= 1  # a mask blocks inside the call
+    assert chosen.size == 1000
+
+
+def test_a_bulk_keeps_its_lines_apart(mx):
+    with diag.record() as recording, mx.engine.bulk(100):
+        first = mx.nd.ones(100)
+        second = mx.nd.concat(first, first, dim=0)
+    assert list(row(recording.profile, "first = ")[["ops", "allocated_bytes"]]) == [1, 400]
+    assert row(recording.profile, "second = ").allocated_bytes == 4 * second.size
+
+
+@pytest.mark.parametrize("options", [None, {}, {"static_alloc": True}])
+@pytest.mark.parametrize("warm", [False, True])
+def test_gluon_by_kind_and_layer(mx, options, warm):
+    net = mx.gluon.nn.HybridSequential(prefix="")
+    net.add(mx.gluon.nn.Dense(300, prefix="wide_"), mx.gluon.nn.Dense(10, prefix="narrow_"))
+    if options is not None:
+        net.hybridize(**options)
+    net.initialize()
+    trainer = mx.gluon.Trainer(net.collect_params(), "adam")
+
+    def step():
+        with mx.autograd.record():
+            loss = net(mx.nd.ones((64, 200))).sum()
+        loss.backward()
+        trainer.step(64)
+        mx.nd.waitall()
+
+    if warm:
+        step()
+    with diag.record() as recording:
+        for _ in range(4):
+            step()
+    wide = recording.profile.layers.set_index("layer").loc["wide"]
+    weights = 4 * (200 * 300 + 300)
+    assert wide.parameters_bytes == wide.gradients_bytes == weights
+    assert wide.optimiser_state_bytes == 2 * weights
+    assert recording.profile.kinds.activations_bytes["cpu(0)"] >= 4 * 64 * 300
+    assert row(recording.profile, "trainer.step").ops >= 16
+    assert len(recording.profile.steps) == 4
+
+
+def test_module_and_kvstore(mx):
+    symbol = mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=50, name="fc")
+    module = mx.mod.Module(mx.sym.SoftmaxOutput(symbol, name="softmax"))
+    data = mx.io.NDArrayIter(np.ones((80, 20)), np.zeros(80), batch_size=8)
+    store = mx.kv.create("local")
+    with diag.record() as recording:
+        module.fit(data, num_epoch=1, optimizer_params={"momentum": 0.9})
+        store.init(3, mx.nd.ones(100))
+        store.push(3, [mx.nd.ones(100), mx.nd.ones(100)])
+    layer = recording.profile.layers.set_index("layer").loc["fc"]
+    assert layer.gradients_bytes == 4 * (20 * 50 + 50) <= layer.parameters_bytes
+    assert row(recording.profile, "store.push", "cpu(0)").ops >= 2
+    assert len(recording.profile.steps) == 10
+
+
+def test_threads_are_told_apart(mx):
+    def small():
+        for _ in range(200):
+            mx.nd.ones(10).wait_to_read()
+
+    def large():
+        for _ in range(200):
+            mx.nd.ones(1000).wait_to_read()
+
+    threads = [threading.Thread(target=each) for each in (small, large)]
+    with diag.record() as recording:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert row(recording.profile, "ones(10)").allocated_bytes == 200 * 40
+    assert row(recording.profile, "ones(1000)").allocated_bytes == 200 * 4000
+
+
+def test_nested_recordings(mx):
+    with diag.record() as outer:
+        first = mx.nd.ones(100)
+        first.wait_to_read()
+        with diag.record() as inner:
+            second = mx.nd.ones(200)
+        third = mx.nd.ones(300)
+    assert inner.profile.lines.allocated_bytes.sum() == 4 * second.size
+    assert outer.profile.lines.allocated_bytes.sum() == 4 * (100 + 200 + third.size)
+    assert diag.last() is outer.profile
+
+
+def test_an_exception_passes_and_leaves_a_profile(mx):
+    with pytest.raises(ZeroDivisionError), diag.record() as recording:
+        mx.nd.ones(50).size / 0
+    assert row(recording.profile, "ones(50)").allocated_bytes == 200
+    assert "ZeroDivisionError" in recording.profile.notes[0]
+
+
+def test_a_deferred_error_is_not_swallowed(mx):
+    with diag.record():
+        broken = mx.nd.random.normal(0, -1, shape=3)
+    with pytest.raises(mx.MXNetError, match="scale"):
+        broken.wait_to_read()
+
+
+def test_no_array_is_kept_alive(mx):
+    class Box:
+        pass
+
+    box = Box()
+    box.array = mx.nd.ones(MIB)
+    with diag.record() as recording:
+        box.other = box.array + 1
+    assert "box.other" in set(recording.profile.holders.name)
+    gone = weakref.ref(box)
+    del box
+    assert gone() is None
+
+
+def test_the_hooks_come_out(tmp_path):
+    script(
+        tmp_path,
+        """
+        import ctypes, sys, threading
+        from diag.probes.mxnet.tracer import ledger
+        ledger.release()  # the virtual GPU's own hold on it
+        def snapshot():
+            tables = []
+            for getter in ("_ZN5mxnet6Engine3GetEv", "_ZN5mxnet7Storage3GetEv"):
+                get = mx.base._LIB[getter]
+                get.restype = ctypes.c_void_p
+                tables.append(ctypes.string_at(ctypes.c_void_p.from_address(get()).value, 120))
+            invoke = ctypes.cast(mx.base._LIB.MXImperativeInvokeEx, ctypes.c_void_p).value
+            return (tables, invoke, dict(vars(mx.gluon.Block)), list(sys.meta_path),
+                    threading.enumerate())
+        old = mx.nd.ones(1000)
+        old.wait_to_read()
+        diag.record()
+        before = snapshot()
+        with diag.record() as recording:
+            assert snapshot()[0] != before[0]
+        assert snapshot() == before
+        assert recording.profile.devices.start_bytes["cpu(0)"] == 4000  # found, though older
+        """,
+    )
+
+
+def test_the_timeline_is_bounded_and_keeps_its_peak(mx):
+    small = mx.nd.ones(4)
+    with diag.record() as recording:
+        for step in range(30_000):
+            small = small + 1
+            if step == 12_345:
+                mx.nd.empty(5 * MIB, dtype="uint8")
+        time.sleep(0.01)
+    profile = recording.profile
+    timeline = profile.timeline.query("device == 'cpu(0)'")
+    assert len(timeline) < 3100
+    assert timeline.live_bytes.max() == profile.devices.peak_bytes["cpu(0)"]
+    assert list(row(profile, "small + 1")[["ops", "allocated_bytes"]]) == [30_000, 480_000]
