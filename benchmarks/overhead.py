@@ -1,18 +1,23 @@
 """diag beside other profilers on the same work. Name sections to run only those."""
 
 import json
+import os
 import random
+import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import psutil
 from tools import CAPTURE, DUMP, TOOLS, diag, mx
 
 nd, gluon = mx.nd, mx.gluon
 MIB = 1 << 20
+WORKLOADS = ("Tiny operators", "resnet18 step", "LSTM step")
 
 
 def tiny(count=4000):
@@ -57,17 +62,22 @@ def table(headers, rows):
     print(flush=True)
 
 
-def ratios(rounds=31):
-    """Process CPU time against no profiler: the median of paired rounds, with its quartiles."""
+def workloads(steps):
     resnet = gluon.model_zoo.vision.resnet18_v1(classes=10)
-    workloads = {
-        "Tiny operators": tiny(),
-        "resnet18 step": training(resnet, nd.ones((2, 3, 64, 64)), 3),
-        "LSTM step": training(Unrolled(), nd.ones((16, 35, 128)), 3),
-    }
+    works = (
+        tiny(),
+        training(resnet, nd.ones((2, 3, 64, 64)), steps),
+        training(Unrolled(), nd.ones((16, 35, 128)), steps),
+    )
+    return dict(zip(WORKLOADS, works))
+
+
+def ratios(rounds=41):
+    """Process CPU time against no profiler: the median of paired rounds, with its quartiles."""
+    works = workloads(3)
     cells = {name: [name] for name in list(TOOLS)[1:]}
     order = random.Random(0)
-    for work in workloads.values():
+    for work in works.values():
         spent = {name: [] for name in TOOLS}
         for _ in range(3):
             work()
@@ -81,7 +91,45 @@ def ratios(rounds=31):
             paired = [mine / plain for mine, plain in zip(spent[name], spent["none"])]
             low, middle, high = statistics.quantiles(paired, n=4)
             row.append(f"{middle:.2f} ({low:.2f}-{high:.2f})")
-    table(["Tool", *workloads], cells.values())
+    table(["CPU time", *works], cells.values())
+
+
+COUNTED = ("none", "none again", "diag, idle", "diag", "mx.profiler, minimal")
+
+
+def counted_runs():
+    """Under callgrind, which writes out its count at each getpgrp()."""
+    from diag.probes import sampler
+
+    sampler._PERIOD_S *= 50  # about as much as valgrind slows the work
+    for work in workloads(1).values():
+        for _ in range(2):
+            work()
+        for name in COUNTED:
+            with TOOLS[name](work):
+                os.getpgrp()
+                work()
+                os.getpgrp()
+
+
+def instructions():
+    """Instructions against no profiler, for where the clock is too noisy. It needs valgrind."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--tool=callgrind", "--dump-before=getpgrp", f"--callgrind-out-file={folder}/n"]
+        # One thread per operator, since idle OpenMP threads spin.
+        env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        command = ["valgrind", *options, sys.executable, __file__, "--counted"]
+        subprocess.run(command, env=env, capture_output=True, check=True)
+        parts = sorted(Path(folder).glob("n.*"), key=lambda path: int(path.suffix[1:]))
+        texts = (path.read_text(errors="replace") for path in parts[1::2])
+        counts = [int(re.search(r"^(?:summary|totals): (\d+)", text, re.M)[1]) for text in texts]
+    width = len(COUNTED)
+    rows = (
+        [name, *(f"{mine / plain:.3f}" for mine, plain in zip(counts[i::width], counts[::width]))]
+        for i, name in enumerate(COUNTED)
+        if i
+    )
+    table(["Instructions", *WORKLOADS], rows)
 
 
 def one_long_run(name, count):
@@ -161,7 +209,7 @@ def case_5():
 
     with TOOLS["diag"](work) as recording:
         work()
-    lines = recording.profile.lines.set_index("line")
+    lines = recording.profile.lines.query("line > 0").set_index("line")
     times = (lines.compute_s + lines.enqueue_s).to_dict()
     score("diag", lines.at_peak_bytes.sum(), lines.at_peak_bytes[copy], times)
     with TOOLS["mx.profiler, full"](work):
@@ -210,6 +258,7 @@ def latency():
 
 SECTIONS = {
     "ratios": ratios,
+    "instructions": instructions,
     "million": long_runs,
     "ten-million": lambda: long_runs(10_000_000, ["none", "diag"]),
     "case-5": case_5,
@@ -219,6 +268,8 @@ SECTIONS = {
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
         one_long_run(sys.argv[2], int(sys.argv[3]))
+    elif sys.argv[1:2] == ["--counted"]:
+        counted_runs()
     else:
         for section in sys.argv[1:] or SECTIONS:
             SECTIONS[section]()

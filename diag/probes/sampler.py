@@ -15,7 +15,7 @@ from diag.probes.sites import Sites, chain
 from diag.trace import HOST, UNTRACED, Device, Holding, Level, Sample, Share, Stall, Trace
 from diag.units import duration
 
-_PERIOD_S = 0.01
+_PERIOD_S = 0.02
 _CARD_PERIOD_S = 0.1  # NVML's own figures change no faster
 _MAX_SAMPLES = 600
 _MAX_STALLS = 50

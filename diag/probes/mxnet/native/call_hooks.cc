@@ -30,6 +30,7 @@ int Called(Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word 
   const int status = real.functions[kIndex](a, b, c, d, e, f, g, h, i, j, k, l);
   if (call.located)
     InSession([&](State& state, Session&) {
+      CountVisit(state, thread);
       const DeviceId device = state.ledger->Find(thread.context);
       const Nanos spent = std::max<Nanos>(Now() - start - call.blocked, 0);
       state.Each([&](Recording& recording) { recording.Enqueued(call.origin, device, spent); });

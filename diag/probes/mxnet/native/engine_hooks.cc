@@ -56,6 +56,7 @@ DeviceId Launch(State& state, Session& session, Thread& thread, Origin& origin, 
                 const char* name, abi::Context context) {
   const DeviceId device = state.ledger->Find(context);
   origin.name = session.names.Intern(name);
+  CountVisit(state, thread);
   // Autograd numbers its nodes; only a graph's own names say which layer they belong to.
   if (const abi::Node* node = thread.node; node && *node->name &&
                                            std::strncmp(node->name, "node_", 5) != 0 &&
@@ -188,6 +189,7 @@ void Execute(abi::Engine* engine, abi::RunContext context, abi::OperatorBlock* b
 
 // May come on another thread than Execute, and later: Python operators and kvstore do so.
 void Complete(abi::Engine* engine, abi::Operator* op) {
+  if (op->property == abi::kDeleteVar) return real.complete(engine, op);
   Tracer& self = *tracer;
   ++self.completing;
   Finally done([&] { --self.completing; });
@@ -215,6 +217,7 @@ void Waiting(void* variable, Fn block) {
   Wait wait{CurrentOrigin(thread)};
   int64_t depth = 0;
   InSession([&](State& state, Session& session) {
+    CountVisit(state, thread);
     wait.device = state.ledger->Find(thread.context);
     EndGap(state, session, wait.origin, wait.device);
     wait.origin.time = Now();

@@ -11,6 +11,7 @@
 #include "abi.h"
 #include "events.h"
 #include "pool.h"
+#include "recycle.h"
 
 namespace diag {
 
@@ -51,7 +52,7 @@ class Ledger {
   void ReadPool(Device& device) const;
 
   std::deque<Device> devices;
-  std::unordered_map<const void*, Block> blocks;
+  RecyclingMap<const void*, Block> blocks;
   std::unordered_map<const void*, std::pair<DeviceId, Bytes>> direct_blocks;
   uint64_t serial = 0;
 

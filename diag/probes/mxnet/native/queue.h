@@ -2,13 +2,16 @@
 #pragma once
 
 #include <list>
-#include <unordered_map>
 #include <unordered_set>
 
 #include "abi.h"
 #include "events.h"
+#include "recycle.h"
 
 namespace diag {
+
+struct Queued;
+using Entries = std::list<Queued, Recycle<Queued>>;
 
 struct Queued {
   const abi::Operator* op;
@@ -20,7 +23,7 @@ struct Queued {
   Nanos members = 0;  // time that a bulk's operators have already reported
   Queued* next_run = nullptr;
   Queued* last_run = nullptr;
-  std::list<Queued>::iterator place = {};
+  Entries::iterator place = {};
 };
 
 class Queue {
@@ -70,12 +73,12 @@ class Queue {
     return devices ? devices : kAllDevices;
   }
 
-  const std::list<Queued>& entries() const { return entries_; }
+  const Entries& entries() const { return entries_; }
 
  private:
   static constexpr size_t kMaxSearch = 2000;  // keeps a wait's cost bounded
-  std::list<Queued> entries_;
-  std::unordered_map<const abi::Operator*, Queued*> runs_;
+  Entries entries_;
+  RecyclingMap<const abi::Operator*, Queued*> runs_;
 };
 
 }  // namespace diag

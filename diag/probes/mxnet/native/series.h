@@ -18,12 +18,11 @@ struct Level {
 class Timeline {
  public:
   void Add(const Level& level) {
-    const Interval point{level, level, level, level};
-    if (!intervals_.empty() && Together(intervals_.back(), point)) {
-      Merge(intervals_.back(), point);
+    if (!intervals_.empty() && Together(intervals_.back().last, level)) {
+      intervals_.back().Merge(level, level, level, level);
       return;
     }
-    intervals_.push_back(point);
+    intervals_.push_back({level, level, level, level});
     while (intervals_.size() > kLimit) Halve();
   }
 
@@ -42,27 +41,29 @@ class Timeline {
   static constexpr size_t kLimit = 600;
   struct Interval {
     Level live, reserved, queue, last;
+    void Merge(const Level& at_live, const Level& at_reserved, const Level& at_queue,
+               const Level& latest) {
+      if (at_live.live > live.live) live = at_live;
+      if (at_reserved.reserved > reserved.reserved) reserved = at_reserved;
+      if (at_queue.queue > queue.queue) queue = at_queue;
+      last = latest;
+    }
   };
   static bool Same(const Level& a, const Level& b) {
     return a.time == b.time && a.live == b.live && a.reserved == b.reserved && a.queue == b.queue;
   }
-  bool Together(const Interval& a, const Interval& b) const {
-    return a.last.time >> shift_ == b.last.time >> shift_;
-  }
-  static void Merge(Interval& into, const Interval& next) {
-    if (next.live.live > into.live.live) into.live = next.live;
-    if (next.reserved.reserved > into.reserved.reserved) into.reserved = next.reserved;
-    if (next.queue.queue > into.queue.queue) into.queue = next.queue;
-    into.last = next.last;
+  bool Together(const Level& a, const Level& b) const {
+    return a.time >> shift_ == b.time >> shift_;
   }
   void Halve() {
     ++shift_;
     size_t kept = 0;
     for (size_t i = 1; i < intervals_.size(); ++i) {
-      if (Together(intervals_[kept], intervals_[i]))
-        Merge(intervals_[kept], intervals_[i]);
+      const Interval& next = intervals_[i];
+      if (Together(intervals_[kept].last, next.last))
+        intervals_[kept].Merge(next.live, next.reserved, next.queue, next.last);
       else
-        intervals_[++kept] = intervals_[i];
+        intervals_[++kept] = next;
     }
     intervals_.resize(kept + 1);
   }

@@ -39,9 +39,8 @@ void Locate(Thread& thread, Call& call) {
   autograd_is_recording(&for_gradient);
   if (for_gradient) call.origin.kind = kActivations;
   if (call.caller.site == kUntraced) return;
-  Locked([&](State& state) {
-    state.Each([&](Recording& recording) { recording.Visited(call.caller, call.origin.time); });
-  });
+  thread.visit = call.caller;
+  thread.visit_time = call.origin.time;
 }
 
 }  // namespace
@@ -66,6 +65,11 @@ Origin CurrentOrigin(Thread& thread, uint64_t* point) noexcept {
   if (!call.located) Locate(thread, call);
   if (point) *point = call.caller.point;
   return call.origin;
+}
+
+void CountVisit(State& state, Thread& thread) {
+  if (const Nanos time = std::exchange(thread.visit_time, 0); time >= state.session->start)
+    state.Each([&](Recording& recording) { recording.Visited(thread.visit, time); });
 }
 
 void NoteShape(State& state, Origin& origin, const char* style, const char* name,

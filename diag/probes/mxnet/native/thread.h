@@ -38,6 +38,8 @@ struct Thread {
   abi::Context context{abi::kCpu, 0};  // where it launched last
   int launched_since_wait = 0;
   Nanos last_wait_end = 0;
+  Caller visit;  // waits here for the next time that this thread holds the lock
+  Nanos visit_time = 0;
 
   // On a thread that runs operators. MXNet runs some on the launching thread.
   const Origin* running = nullptr;
@@ -62,6 +64,9 @@ Origin CurrentOrigin(Thread& thread, uint64_t* point = nullptr) noexcept;
 
 int EnterScope(Kind kind, const char* layer, const char* style, const abi::Array* input) noexcept;
 void LeaveScope(int depth) noexcept;
+
+// Tells the recordings that the user's loop has come to the present call. Needs the lock.
+void CountVisit(State& state, Thread& thread);
 
 // Counts a call of `name` on the shape of `input`, and marks `origin` with it. Needs the lock.
 void NoteShape(State& state, Origin& origin, const char* style, const char* name,

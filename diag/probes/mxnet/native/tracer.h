@@ -47,10 +47,12 @@ struct Tracer {
   // into MXNet or Python, which is why it cannot deadlock with their locks.
   pthread_mutex_t mutex = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP;
   State state;
-  Stacks stacks;
-  std::atomic<Nanos> recording_since{0};  // the session's start, or 0
-  std::atomic<int> completing{0};         // threads that may be about to free an operator's inputs
-  std::atomic<bool> broken{false};        // it ran out of memory, so its counts are incomplete
+  // These are apart so that a write to one does not take another from the other core's cache.
+  alignas(64) Stacks stacks;
+  alignas(64) std::atomic<Nanos> recording_since{0};  // the session's start, or 0
+  alignas(64) std::atomic<int> completing{
+      0};                           // threads that may be about to free an operator's inputs
+  std::atomic<bool> broken{false};  // it ran out of memory, so its counts are incomplete
 };
 
 // Replaced in a forked child, where another thread may have held the lock.
