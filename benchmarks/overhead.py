@@ -1,4 +1,7 @@
-"""diag beside other profilers on the same work. Name sections to run only those."""
+"""diag beside other profilers on the same work. Name sections to run only those.
+
+`instructions` takes ten minutes by itself, so it runs only when it is named.
+"""
 
 import json
 import os
@@ -271,5 +274,5 @@ if __name__ == "__main__":
     elif sys.argv[1:2] == ["--counted"]:
         counted_runs()
     else:
-        for section in sys.argv[1:] or SECTIONS:
+        for section in sys.argv[1:] or [name for name in SECTIONS if name != "instructions"]:
             SECTIONS[section]()

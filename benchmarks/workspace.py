@@ -62,13 +62,17 @@ def measure(model: str) -> list[int]:
 
 def main() -> None:
     for title, figures in (("Guided the estimate", GUIDING), ("Held out", HELD_OUT)):
-        print(f"\n{title}\n\n| Model | Published | Estimate | Error | Range |\n" + "| --- " * 5 + "|")
+        print(
+            f"\n{title}\n\n| Model | Published | Estimate | Error | Range |\n" + "| --- " * 5 + "|"
+        )
         errors = []
         for model, published in figures.items():
             low, estimate, high = (round(size / 2**20) for size in measure(model))
             errors.append(estimate / published - 1)
             missed = "" if low - 2 <= published <= high + 2 else ", missed"
-            print(f"| {model} | {published} | {estimate} | {errors[-1]:+.0%} | {low}-{high}{missed} |")
+            print(
+                f"| {model} | {published} | {estimate} | {errors[-1]:+.0%} | {low}-{high}{missed} |"
+            )
         print(f"\nMedian error: {statistics.median(map(abs, errors)):.1%}")
 
 

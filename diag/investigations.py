@@ -1,6 +1,7 @@
 """Whole notebooks: copying the bundled ones out, and running and exporting any."""
 
 import os
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,10 +64,9 @@ def execute(notebook: Any, folder: Path) -> str:
         resources={"metadata": {"path": os.fspath(folder)}},
         store_widget_state=False,
         record_timing=False,
-        extra_arguments=["--log-level=ERROR"],
     )
     try:
-        client.execute()
+        client.execute(stderr=subprocess.DEVNULL)  # the kernel echoes its outputs there
     except CellExecutionError:
         pass  # the error is in the cell's output
     except DeadKernelError:

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 import threading
 
@@ -7,6 +8,9 @@ from hypothesis import settings
 from support import HAS_CU112, Kernel
 
 import diag
+
+# Tests run two at a time, and OpenMP threads that spin would starve the other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -27,6 +27,19 @@ def sample(name):
     return path
 
 
+def required(thing, what):
+    """Skip for want of a tool, except in CI."""
+    if not thing:
+        (pytest.fail if os.environ.get("DIAG_REQUIRE_ALL") else pytest.skip)(f"needs {what}")
+    return thing
+
+
+def python_of(name):
+    """The interpreter of one of the environments that `make test` builds."""
+    path = ROOT / f".venv-{name}" / "bin" / "python"
+    return required(path.exists() and path, f"the environment .venv-{name}")
+
+
 def row(profile, text, device=None):
     """The one row of `lines` whose source contains `text`."""
     lines = profile.lines

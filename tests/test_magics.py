@@ -19,7 +19,9 @@ def shell():
 
 
 def allocated(kernel):
-    return kernel.get("{r.line: r.allocated_bytes for r in diag.last().lines.itertuples() if r.ops}")
+    return kernel.get(
+        "{r.line: r.allocated_bytes for r in diag.last().lines.itertuples() if r.ops}"
+    )
 
 
 @pytest.mark.parametrize("magic", ["gpumem", "syncprofile"])
@@ -152,7 +154,9 @@ def test_the_watchdog_speaks_while_the_cell_is_blocked(shell, tmp_path):
                 return Stuck()
         """
     )
-    code = "%%syncprofile --stall-after 0.3\nmx.nd.Custom(mx.nd.ones(1), op_type='stuck').asnumpy();"
+    code = (
+        "%%syncprofile --stall-after 0.3\nmx.nd.Custom(mx.nd.ones(1), op_type='stuck').asnumpy();"
+    )
     # Only the warning opens the gate, so the cell can end only if it comes in time.
     reply = shell.ok(code, on_print=lambda _: gate.touch())
     assert "stall" in reply.printed and "Custom" in reply.printed and "line 2" in reply.printed

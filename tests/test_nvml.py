@@ -66,7 +66,8 @@ def test_cudas_own_word_wins(driver, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("visible", "reason"), [("", "no such"), ("GPU-a", "no such"), ("7", "no such"), ("MIG-1", "MIG")]
+    ("visible", "reason"),
+    [("", "no such"), ("GPU-a", "no such"), ("7", "no such"), ("MIG-1", "MIG")],
 )
 def test_no_such_card(driver, monkeypatch, visible, reason):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

@@ -64,7 +64,9 @@ def dumps(tmp_path_factory):
             shutil.copy(name, name + ".json")
     """
     script(folder, program)
-    return {name: (folder / f"{name}.json").read_text() for name in ("first", "later", "continuous")}
+    return {
+        name: (folder / f"{name}.json").read_text() for name in ("first", "later", "continuous")
+    }
 
 
 @pytest.mark.parametrize("name", ["first", "later", "continuous"])
@@ -200,7 +202,11 @@ def test_the_size_limit_counts_decompressed_bytes(tmp_path, monkeypatch):
 def use(opened):
     """Whatever opens must also show."""
     profile = diag.Profile(opened)
-    assert profile.verdict in repr(profile) or "\t" in profile.verdict or not profile.verdict.isprintable()
+    assert (
+        profile.verdict in repr(profile)
+        or "\t" in profile.verdict
+        or not profile.verdict.isprintable()
+    )
     assert all(getattr(profile, name) is not None for name in TABLES)
     json.loads(perfetto.render(profile._study))
 
@@ -210,7 +216,10 @@ PIECES = ['"', ",", ";", "\n", "{", "}", "[", "]", "-", "1e999", "9" * 30, "null
 
 
 @FUZZ
-@given(st.booleans(), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 30), st.sampled_from(PIECES)), max_size=4))
+@given(
+    st.booleans(),
+    st.lists(st.tuples(st.floats(0, 1), st.integers(0, 30), st.sampled_from(PIECES)), max_size=4),
+)
 def test_fuzzed_text_opens_or_is_refused(dumps, is_log, edits):
     text = LOG if is_log else dumps["first"][-4000:].partition("},")[2]
     for where, length, piece in edits:
@@ -230,10 +239,20 @@ def test_a_fuzzed_profile_opens_or_is_refused(chance):
     content = json.loads(gzip.decompress(FIXTURE.read_bytes()))
     for _ in range(chance.randint(1, 4)):
         parent, key = content, "trace"
-        while isinstance(parent[key], dict | list) and parent[key] and (key == "trace" or chance.random() < 0.85):
+        while (
+            isinstance(parent[key], dict | list)
+            and parent[key]
+            and (key == "trace" or chance.random() < 0.85)
+        ):
             parent = parent[key]
             key = chance.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
-        alike = {int: [0, 1, 2**62], float: [0.0, 1e10], str: ["", "gpu(0)"], list: [[]], dict: [{}]}
+        alike = {
+            int: [0, 1, 2**62],
+            float: [0.0, 1e10],
+            str: ["", "gpu(0)"],
+            list: [[]],
+            dict: [{}],
+        }
         parent[key] = chance.choice(alike.get(type(parent[key]), []) * 4 + [None, -1])
     try:
         opened = trace.decode(msgspec.json.encode(content))

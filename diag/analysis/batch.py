@@ -59,8 +59,7 @@ class Search:
 
     limit: int
     runs: list[Run] = field(default_factory=list)
-    _rounds: int = 0
-    _stride: int = 1
+    _stride: int = 0  # until the line has been tried
 
     @property
     def smallest_failure(self) -> int | None:
@@ -123,7 +122,6 @@ class Search:
 
     def propose(self) -> list[int]:
         """The sizes to try next, smallest first. None are left when the answer is confirmed."""
-        self._rounds += 1
         if not self.runs:
             return sorted({1, min(_SECOND_PROBE, self.limit)})
         low = self.best.batch_size if self.best else 0
@@ -135,14 +133,22 @@ class Search:
             return [size for size in (low, high) if tried.count(size) < 2 and size <= self.limit]
         cost, room = self.cost, self.room
         guess = cost.largest(room) if cost and room else None
-        middle = (low + high) // 2
+        third = (high - low) / 3
+        sizes: tuple[float, ...] = (low + third, high - third)
         if guess is None:
-            guess = middle if self.smallest_failure else max(low * 8, _FLAT_PROBE * bool(room))
-        elif not low < guess < high:  # the line missed: gallop from the side that it favours
-            down, up = max(high - self._stride - 1, middle), min(low + self._stride, middle)
-            guess = down if guess >= high else up
-            self._stride *= 4
-        elif self._rounds > 5 and self.smallest_failure:
-            guess = middle
-        guess = min(max(guess, low + 1), high - 1)
-        return [size for size in (guess, guess + 1) if size < high]
+            if not self.smallest_failure:
+                sizes = (max(low * 8, _FLAT_PROBE * bool(room)),)
+        elif min(guess, high) > 2 * low:  # too far to trust the line: get a run near the edge
+            sizes = (0.85 * guess, guess) if guess < high else (0.5 * high, 0.85 * high)
+        elif not self._stride:
+            self._stride = max(guess // 500, 1)
+            sizes = (guess, guess + 1) if low < guess < high else self._gallop(guess, low, high)
+        elif third > self._stride:
+            sizes = self._gallop(guess, low, high)
+        return sorted({min(max(round(size), low + 1), high - 1) for size in sizes})
+
+    def _gallop(self, guess: int, low: int, high: int) -> tuple[int, int]:
+        """The line has missed, by the pool's rounding or more: step out from the nearer side."""
+        near, far = self._stride, 3 * self._stride
+        self._stride *= 4
+        return (high - far, high - near) if high - guess < guess - low else (low + near, low + far)

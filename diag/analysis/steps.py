@@ -1,6 +1,5 @@
 """Finds the loops of a run, and their steps, from how often each call came round."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from diag.trace import Repeat, Trace
@@ -9,6 +8,7 @@ MIN_STEPS = 3
 # A step is the most frequent thing that still contains most of the loop's work. That passes over
 # an inner loop (a part of the work) and over an epoch or a log line (less frequent).
 _MOST = 0.8
+_SOME = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ def _loop(trace: Trace, group: list[Repeat]) -> Loop | None:
         if covered >= _MOST * work:
             break
     # A loop that fetches its first item beforehand visits that call once less.
-    near = Counter[int]()
-    for each in group:
-        near[each.visits] += each.work * (0 <= each.visits - repeat.visits <= 1)
-    marker = next(each for each in group if each.visits == near.most_common(1)[0][0])
+    once_more = sum(each.work for each in group if each.visits == repeat.visits + 1)
+    steps = repeat.visits + (once_more >= _SOME * work)
+    marker = next(each for each in group if each.visits == steps)
     during = (r.site for r in trace.repeats if r.times_s[0] <= end and r.last_s >= start)
     return Loop(marker.visits, marker, start, end, work, frozenset(during))

@@ -82,7 +82,8 @@ def virtual_gpu(
     Call it before `import mxnet`. MXNet's real allocator, planner and engine then run on
     `mx.gpu(i)`, but nothing is computed there. `mx.cpu()` stays real.
 
-    With `fallback=True` a real GPU is used if one works, and None is returned. `context` replaces
+    With `fallback=True` a real GPU is used if one works, and None is returned, as it is
+    for the CPU wheel. `context` replaces
     the allowance for CUDA's context. `workspace` is "estimate", "none" or "limit".
     """
     gpu = cards.describe(card, count, context, workspace)
@@ -95,6 +96,9 @@ def virtual_gpu(
         )
     if fallback and real_gpu_works():
         print("diag: using the real GPU.", file=sys.stderr)
+        return None
+    if fallback and list(mxnet_wheels()) == ["mxnet"]:
+        print("diag: the CPU wheel has no GPU, real or virtual; mxnet-cu112 does.", file=sys.stderr)
         return None
     switch_on(gpu)
     print(f"diag: {'No real GPU works here. ' if fallback else ''}{gpu!r}", file=sys.stderr)

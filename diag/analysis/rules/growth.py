@@ -83,7 +83,7 @@ def retained_arrays(study: Study) -> Iterator[Finding]:
             per_step = _growth_per_step(row, loop)
             held = max(at_end.get(row.site, 0), at_peak.get(row.site, 0))
             if per_step and held >= per_step * loop.steps / 2:  # else it was the queue's
-                leaks.append((row.site, per_step, held, loop))
+                leaks.append((row.site, per_step, min(held, per_step * loop.steps), loop))
         held = sum(each[2] for each in leaks)
         if held < LEAK_BYTES:
             continue

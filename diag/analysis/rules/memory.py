@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from diag.analysis.finding import Finding, found, need
 from diag.analysis.study import Study, total
-from diag.trace import UNTRACED, Device
+from diag.trace import EARLIER, UNTRACED, Device
 from diag.units import GIB, MIB, size
 
 ACTIVATION_BYTES = 32 * MIB
@@ -31,20 +31,22 @@ def activation_heavy(study: Study) -> Iterator[Finding]:
             row
             for row in study.holdings(device.name)
             if row.kind == "activations"
-            and (row.layer in eager or executors)
+            and ((row.layer in eager and row.site != EARLIER) or executors)
             and not (
                 (loop := study.loop_of(row.site))
                 and row.at_peak_bytes * loop.steps > 3.5 * row.allocated_bytes
             )
         ]
-        unplanned, peak = sum(row.at_peak_bytes for row in rows), device.peak_bytes or 0
+        at_failure = sum(row.at_failure_bytes for row in rows)
+        unplanned = max(sum(row.at_peak_bytes for row in rows), at_failure)
+        peak = device.peak_bytes or 0
         if unplanned < max(ACTIVATION_BYTES, ACTIVATION_SHARE * peak):
             continue
         forward = [row for row in rows if row.layer and row.at_peak_bytes] or rows
         site = next(iter(total(forward, lambda row: row.site, lambda row: row.at_peak_bytes)))
         layers = total(rows, lambda row: row.layer, lambda row: row.at_peak_bytes * bool(row.layer))
         evidence = f"Activations are {size(unplanned)} of the {size(peak)} peak"
-        if layers:
+        if len(layers) > 1:
             top = (f"{name} ({size(amount)})" for name, amount in list(layers.items())[:3])
             evidence += f", most of all in {', '.join(top)}"
         failed = trace.failure is not None and trace.failure.device == device.name
@@ -86,6 +88,9 @@ def pool_cached(study: Study) -> Iterator[Finding]:
     need(study, "blocks")
     for device in study.trace.devices:
         cached, reserved = device.cached_end_bytes or 0, device.reserved_end_bytes or 0
+        untouched = device.name not in study.active and device.end_bytes == device.start_bytes
+        if (untouched and study.active) or study.trace.failure:  # that is not the question
+            continue
         if cached < max(CACHED_BYTES, CACHED_SHARE * reserved):
             continue
         rows = [row for row in study.holdings(device.name) if row.site > UNTRACED]

@@ -10,7 +10,7 @@ from diag.trace import Device
 from diag.units import MIB, count, duration, size
 
 POOL_BYTES = 16 * MIB
-POOL_RATIO = {"Naive": 2.0, "Round": 4.0}  # Round's few sizes bound its cache
+POOL_RATIO = {"Naive": 2.0, "Round": 3.0}  # Round's few sizes bound its cache
 HOST_BYTES = 24 * MIB
 NEW_SHAPE_COST = 1.5
 NEW_SHAPE_SHARE = 0.2  # of the run's time

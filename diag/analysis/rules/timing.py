@@ -58,9 +58,7 @@ def input_bound(study: Study) -> Iterator[Finding]:
     slowest = max(inside, key=lambda row: row.idle_s, default=None)
     if slowest and slowest.idle_s >= idle / 4:
         site, cause = slowest.site, study.where(slowest.site)
-        evidence += (
-            f" Python was on {cause} for {duration(min(slowest.idle_s, idle))} (sampled)."
-        )
+        evidence += f" Python was on {cause} for {duration(min(slowest.idle_s, idle))} (sampled)."
     else:
         cause = f"the code before {study.where(site)}" if site > UNTRACED else "other code"
     yield found(
@@ -141,9 +139,7 @@ def misattributed_wait(study: Study) -> Iterator[Finding]:
     by_site = total(others, lambda row: row.site, lambda row: row.seconds)
     site = next(iter(by_site), UNTRACED)
     blocked = sum(row.blocked_s for row in study.trace.activity if row.site == site)
-    if site == UNTRACED or by_site[site] < max(
-        WAIT_S, WAIT_SHARE * study.busy_s, blocked / 2
-    ):
+    if site == UNTRACED or by_site[site] < max(WAIT_S, WAIT_SHARE * study.busy_s, blocked / 2):
         return
     rows = [row for row in others if row.site == site]
     causes = total(rows, lambda row: places[row.cause], lambda row: row.seconds)

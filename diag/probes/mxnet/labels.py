@@ -153,7 +153,7 @@ class Labels:
             for name, array in zip(symbol.list_auxiliary_states(), executor.aux_arrays):
                 self._label(array, "parameters", name)
             self._note_tuning(symbol)
-        return "activations", symbol.name or "executor", b"executor", executor.arg_arrays[0].handle
+        return "activations", "(executor)", b"executor", executor.arg_arrays[0].handle
 
     def _note_tuning(self, symbol: Any) -> None:
         for name, attributes in symbol.attr_dict().items():

@@ -1,0 +1,80 @@
+"""The stress programs again, with the native code built under each sanitizer."""
+
+import re
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+from support import IMPORT, ROOT, required, run, script
+from test_stress import PROGRAMS
+
+# MXNet and Python are not instrumented, so only what the sanitizer sees in diag's code counts.
+SANITIZERS = {
+    "address": ("libasan.so", {"ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0"}),
+    "thread": ("libtsan.so", {"TSAN_OPTIONS": "exitcode=0:report_mutex_bugs=0:die_after_fork=0"}),
+}
+USE = """import importlib.util, sys, types
+for name, path in {libraries}.items():
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].__spec__ = importlib.util.spec_from_file_location(name, path)
+"""
+ON_THE_GPU = """
+        net = mx.gluon.nn.HybridSequential()
+        net.add(mx.gluon.nn.Conv2D(4, 3), mx.gluon.nn.Conv2D(4, 5), mx.gluon.nn.Dropout(0.5))
+        net.initialize(ctx=mx.gpu())
+        with diag.record() as recording:
+            for size in range(10, 40):
+                with mx.autograd.record():
+                    out = net(mx.nd.ones((2, 3, size, size)).copyto(mx.gpu()))
+                out.backward()
+                out.asnumpy()
+                mx.gpu().empty_cache()
+        assert recording.profile._study.devices["gpu(0)"].peak_bytes > 0
+"""
+
+
+@pytest.fixture(scope="module", params=SANITIZERS)
+def sanitized(request, tmp_path_factory):
+    required(shutil.which("g++"), "g++")
+    folder = tmp_path_factory.mktemp(request.param)
+    flags = ["-shared", "-fPIC", "-g1", "-O1", f"-fsanitize={request.param}"]
+    tracer, core = folder / "tracer.so", folder / "core.so"
+    sources = sorted((ROOT / "diag/probes/mxnet/native").glob("*.cc"))
+    include = sysconfig.get_paths()["include"]
+    run("g++", "-std=c++17", *flags, "-isystem", include, *sources, "-o", tracer)
+    sources = sorted((ROOT / "diag/virtual/native").glob("*.c"))
+    run("gcc", *flags, "-Wl,-soname,libdiag-virtual-gpu.so", *sources, "-o", core)
+    runtime, env = SANITIZERS[request.param]
+    # libstdc++ too, or the sanitizer cannot find __cxa_throw when MXNet raises.
+    found = (run("gcc", f"-print-file-name={each}").stdout for each in (runtime, "libstdc++.so"))
+    env = env | {"LD_PRELOAD": " ".join(map(str.strip, found)), "OMP_NUM_THREADS": "1"}
+    libraries = {"diag.probes.mxnet._tracer": str(tracer), "diag.virtual._core": str(core)}
+    probe = subprocess.run(["true"], env={"LD_PRELOAD": env["LD_PRELOAD"]}, capture_output=True)
+    if probe.returncode:
+        pytest.skip(f"this kernel's address layout does not suit the {request.param} sanitizer")
+    return USE.format(libraries=libraries) + IMPORT, env
+
+
+def races_in_diag(report):
+    """Reports in which an access was made by diag's own code, not merely beneath one of its hooks."""
+    for warning in report.split("WARNING: ThreadSanitizer")[1:]:
+        accesses = re.findall(r"(?i)(?:read|write) of size.*\n((?:\s+#.*\n)+)", warning)
+        makers = [
+            next((frame for frame in stack.splitlines() if "libtsan" not in frame), "")
+            for stack in accesses
+        ]
+        if any("tracer.so" in frame or "core.so" in frame for frame in makers):
+            yield warning
+
+
+@pytest.mark.parametrize(
+    "name", ["threads", "custom", "sparse", "graphs", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_clean(tmp_path, sanitized, name):
+    prelude, env = sanitized
+    program = PROGRAMS.get(name, ON_THE_GPU)
+    ending = "print('tracer.so' in open('/proc/self/maps').read(), flush=True)"
+    done = script(tmp_path, f"{program}\n        {ending}", prelude, env=env)
+    assert done.stdout == "True\n" and "AddressSanitizer" not in done.stderr
+    assert not list(races_in_diag(done.stderr))

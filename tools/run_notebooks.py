@@ -1,0 +1,23 @@
+"""Runs notebooks and saves them with their outputs, in the form in which they are committed."""
+
+import re
+import sys
+from pathlib import Path
+
+import nbformat
+
+from diag import files, investigations
+from diag.views.notebook import make_static
+
+LOG = re.compile(r"\[\d\d:\d\d:\d\d\] \.\./src/")  # MXNet's own chatter
+
+for path in map(Path, sys.argv[1:]):
+    notebook = nbformat.read(path, as_version=4)
+    if failure := investigations.execute(notebook, path.parent):
+        sys.exit(f"{path}: {failure}")
+    make_static(notebook)
+    for cell in notebook.cells:
+        if "outputs" in cell:
+            cell.outputs = [each for each in cell.outputs if not LOG.match(each.get("text", ""))]
+    files.write(path, nbformat.writes(notebook) + "\n")
+    print(path)
