@@ -144,6 +144,7 @@ def test_in_jupyterlab(browser, notebook_file, lab, tmp_path):
         command("notebook:run-cell-and-select-next")
 
     page.evaluate("jupyterapp.shell.collapseLeft()")
+    page.add_style_tag(content=".Toastify { display: none }")
     run_next()
     run_next()
     live = cells.nth(1).locator(".diag-live")

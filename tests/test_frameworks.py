@@ -31,7 +31,7 @@ def test_lines_peak_and_findings(tmp_path, name):
         "kept = []\n"
         "for step in range(12):\n"
         "    kept.append(base + step)\n"
-        "passing = float((base * 3)[0])\n"
+        "passing = float((base * 3).sum() if hasattr(base, 'sum') else (base * 3)[0])\n"
         f"print({their_peak})\n"
     )
     command = [python_of(name), "-m", "diag", "run", "--save", "out.diag", "--html", "out.html"]

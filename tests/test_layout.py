@@ -28,7 +28,7 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("part", MAY_IMPORT)
+@pytest.mark.parametrize("part", sorted(MAY_IMPORT))
 def test_import_direction(part):
     paths = [*ROOT.glob(f"diag/{part}/**/*.py"), *ROOT.glob(f"diag/{part}.py")]
     names = [name.split(".") for path in paths for name in imports(path)]

@@ -29,7 +29,6 @@ ON_THE_GPU = """
                     out = net(mx.nd.ones((2, 3, size, size)).copyto(mx.gpu()))
                 out.backward()
                 out.asnumpy()
-                mx.gpu().empty_cache()
         assert recording.profile._study.devices["gpu(0)"].peak_bytes > 0
 """
 

@@ -105,7 +105,8 @@ def pool_cached(study: Study) -> Iterator[Finding]:
             f"Arrays peaked at {size(device.peak_bytes)} and end at {size(device.end_bytes)}. The "
             "pool gives memory back only when the card runs short.",
             "Nothing, unless another process needs the card. Then call "
-            f"`mx.{device.name}.empty_cache()` once the work is done.",
+            f"`mx.nd.waitall(); mx.{device.name}.empty_cache()`. Keep the wait: emptying the cache "
+            "while operators run is not safe.",
             device.name,
             cached,
         )

@@ -127,7 +127,7 @@ struct Member {
     return false;
   }
 
-  void Run(abi::RunContext context) const {
+  void Run(abi::RunContext context) {
     Thread& thread = ThisThread();
     Assign<const Origin*> running(thread.running, &origin);
     const Nanos start = Now();
@@ -141,6 +141,8 @@ struct Member {
         recording.Ran(origin, bulk->device, thread.Id(), start, end, end - start);
       });
     });
+    // MXNet's own counts order this before the delete, but the thread sanitizer cannot see those.
+    copies.fetch_add(0, std::memory_order_release);
   }
 };
 
