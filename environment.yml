@@ -16,4 +16,4 @@ dependencies:
   - seaborn
   - pip
   - pip:
-      - .[cu112]
+      - -e .[cu112]

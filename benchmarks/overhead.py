@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import psutil
+
 from tools import CAPTURE, DUMP, TOOLS, diag, mx
 
 nd, gluon = mx.nd, mx.gluon
@@ -165,23 +166,17 @@ def one_long_run(name, count):
     print(json.dumps([spent, extra, output, counted]))
 
 
-def long_runs(count=1_000_000, names=None):
-    results = {}
-    for name in names or [each for each in TOOLS if each != "diag, idle"]:
+def long_runs(runs):
+    """CPU time per operator is against the first run's."""
+    rows, first = [], None
+    for name, count in runs:
         command = [sys.executable, __file__, "--one", name, str(count)]
         printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        results[name] = json.loads(printed.splitlines()[-1])
-    rows = [
-        [
-            name,
-            f"{spent / results['none'][0]:.2f}",
-            f"{extra / MIB:.0f} MiB",
-            f"{output:.2f} s",
-            f"{counted:,}" if counted else "",
-        ]
-        for name, (spent, extra, output, counted) in results.items()
-    ]
-    table([f"{count:,} operators", "CPU time", "Extra memory", "Output", "Counted"], rows)
+        spent, extra, output, counted = json.loads(printed.splitlines()[-1])
+        first = first or spent / count
+        figures = [f"{spent / count / first:.2f}", f"{extra / MIB:.0f} MiB", f"{output:.2f} s"]
+        rows.append([name, f"{count:,}", *figures, f"{counted:,}" if counted else ""])
+    table(["Tool", "Operators", "CPU time each", "Extra memory", "Output", "Counted"], rows)
 
 
 def case_5():
@@ -262,8 +257,8 @@ def latency():
 SECTIONS = {
     "ratios": ratios,
     "instructions": instructions,
-    "million": long_runs,
-    "ten-million": lambda: long_runs(10_000_000, ["none", "diag"]),
+    "million": lambda: long_runs((name, 10**6) for name in TOOLS if name != "diag, idle"),
+    "ten-million": lambda: long_runs([("diag", 10**6), ("diag", 10**7)]),
     "case-5": case_5,
     "latency": latency,
 }

@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -74,9 +75,10 @@ class Checkup(Result):
 def _python(program: str, *args: str) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, "-c", program, *args]
     try:
-        return subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=180
-        )
+        with tempfile.TemporaryDirectory() as folder:  # in the user's, a checkout could hide diag
+            return subprocess.run(
+                command, capture_output=True, text=True, errors="replace", timeout=180, cwd=folder
+            )
     except subprocess.TimeoutExpired:
         return subprocess.CompletedProcess(command, 1, "", "it did not finish in three minutes")
 
@@ -122,7 +124,7 @@ def _packages(wheels: dict[str, str]) -> Iterator[Check]:
 
 def _cards() -> Iterator[Check]:
     if loader.active:
-        yield Check("note", repr(loader.active))
+        yield Check("note", f"This process uses {loader.active!r}.")
         return
     try:
         driver, cuda = (

@@ -22,6 +22,8 @@ from diag.virtual import loader
 _PERIOD_S = 0.25
 _HISTORY = 120
 
+_running: "Monitor | None" = None
+
 
 class Monitor(WithPicture, ipywidgets.HTML):
     """Live and reserved memory, utilisation and queue depth. `stop()` freezes it."""
@@ -122,6 +124,10 @@ def _whole_process() -> Status | None:
 
 
 def monitor() -> Monitor:
-    """A live widget that follows this process from cell to cell, until its `stop()` is called."""
+    """A live widget that follows this process from cell to cell, until `stop()` or the next one."""
+    global _running
     ledger.acquire()
-    return Monitor(_whole_process, ledger.release)
+    if _running:
+        _running.stop()
+    _running = Monitor(_whole_process, ledger.release)
+    return _running

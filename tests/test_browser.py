@@ -1,4 +1,4 @@
-"""Real JupyterLab and real reports, in headless Chromium. DIAG_SCREENSHOTS names a folder for them."""
+"""Real JupyterLab and real reports, in headless Chromium."""
 
 import os
 import re

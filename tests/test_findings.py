@@ -89,6 +89,28 @@ def test_a_leak_inside_a_function_that_has_returned(mx):
     assert "outputs.append" in found.source and "1.0 MiB a step" in found.evidence
 
 
+def test_a_leak_behind_a_deep_queue_is_not_blamed_on_the_queue(mx):
+    slow = mx.nd.ones((900, 900))
+    with diag.record() as recording:
+        gate = mx.nd.dot(slow, slow)[0, 0]
+        kept = [mx.nd.ones((1024, 1024)) * gate for _ in range(30)]
+    assert f"`kept` holds {len(kept)} arrays" in recording.profile.findings[0].evidence
+    assert not finding(recording.profile, "unbounded-queue")
+
+
+def test_the_holder_search_runs_none_of_the_users_code(mx):
+    class Touchy(dict):
+        def __getattribute__(self, name):
+            raise SystemExit(name)
+
+        __len__ = __iter__ = __eq__ = __bool__ = None
+
+    touchy = Touchy(array=mx.nd.ones(1 << 20))
+    with diag.record() as recording:
+        dict.__setitem__(touchy, "more", mx.nd.ones(1 << 20))
+    assert "touchy['more']" in set(recording.profile.holders.name)
+
+
 def test_steps_are_batches_not_epochs_or_inner_loops(mx):
     weight = mx.nd.ones((4, 4))
     weight.attach_grad()

@@ -17,7 +17,8 @@ from diag.errors import InputError
 from diag.views import perfetto
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1.diag"
-TABLES = "devices lines waits layers operators kinds pools holders shapes steps timeline".split()
+TABLES = ["devices", "lines", "waits", "layers", "operators", "kinds", "pools", "holders"]
+TABLES += ["shapes", "steps", "timeline"]
 
 
 def load(tmp_path, content, **options):
@@ -29,7 +30,7 @@ def load(tmp_path, content, **options):
 def test_format_1_still_opens():
     profile = diag.load(FIXTURE)
     assert profile.devices.peak_bytes["gpu(0)"] == 22_878_720
-    assert [(each.id, each.line) for each in profile.findings][0] == ("retained-arrays", 11)
+    assert finding(profile, "retained-arrays").line == 11
     assert profile.lines.query("line == 11 and device == 'gpu(0)'").ops.item() == 22
     assert all(len(getattr(profile, name)) for name in TABLES)
     stored = json.loads(gzip.decompress(FIXTURE.read_bytes()))["trace"]

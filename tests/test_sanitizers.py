@@ -56,7 +56,7 @@ def sanitized(request, tmp_path_factory):
 
 
 def races_in_diag(report):
-    """Reports in which an access was made by diag's own code, not merely beneath one of its hooks."""
+    """Reports in which diag's own code made an access, and was not merely further up the stack."""
     for warning in report.split("WARNING: ThreadSanitizer")[1:]:
         accesses = re.findall(r"(?i)(?:read|write) of size.*\n((?:\s+#.*\n)+)", warning)
         makers = [

@@ -28,7 +28,7 @@ COLUMNS = [
 def timeline(study: Study) -> pd.DataFrame:
     """A row for each level and each sample, with the latest value of the other beside it."""
     start = study.trace.attached_s  # before it there is only an import to see
-    rows = []
+    rows: list[dict[str, Any]] = []
     for name in study.devices:
         found = _rows(study, name)
         first = max(sum(row["time_s"] <= start for row in found) - 1, 0) if start else 0

@@ -5,8 +5,8 @@ import inspect
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import islice, repeat
 from typing import Any
 
 from diag.probes import notebook
@@ -15,6 +15,7 @@ from diag.probes.base import Root
 _MAX_OBJECTS = 150_000
 _MAX_PER_ROOT = 60_000
 _MAX_NAME_DEPTH = 2
+_MAX_NAMED_KEYS = 16  # a larger dict is a collection, and is named as a whole
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _OPAQUE_TYPES = (type, types.ModuleType, types.CodeType, types.BuiltinFunctionType)
 # From these the search would reach the whole interpreter, or millions of plain values.
@@ -83,6 +84,11 @@ def arrays(found: list[Root], array_type: type, package: str) -> Iterator[tuple[
                 )
 
 
+def _unnamed(values: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Numbers and strings are not tracked, and are passed over at C's speed."""
+    return zip(repeat(""), list(filter(gc.is_tracked, islice(values, _MAX_PER_ROOT))))
+
+
 def _children(value: Any, package: str) -> Iterator[tuple[str, Any]]:
     kind = type(value)
     owner = str(vars(kind).get("__module__", "")).partition(".")[0]
@@ -90,14 +96,17 @@ def _children(value: Any, package: str) -> Iterator[tuple[str, Any]]:
         return
     if issubclass(kind, dict):
         if "__builtins__" not in dict.keys(value):  # a module's namespace
-            for key, child in list(islice(dict.items(value), _MAX_PER_ROOT)):
-                yield (f"[{key!r}]" if type(key) is str and len(value) <= 16 else ""), child
+            if dict.__len__(value) > _MAX_NAMED_KEYS:
+                yield from _unnamed(dict.values(value))
+            else:
+                items = list(dict.items(value))
+                yield from ((f"[{key!r}]" if type(key) is str else "", each) for key, each in items)
     elif kind in _SEQUENCES:
-        yield from (("", child) for child in list(islice(value, _MAX_PER_ROOT)))
+        yield from _unnamed(value)
     elif kind is types.FunctionType:
-        yield from (("", child) for child in (value.__closure__, value.__defaults__))
+        yield from _unnamed((value.__closure__, value.__defaults__))
     else:
         slot = next((vars(c)["__dict__"] for c in kind.__mro__ if "__dict__" in vars(c)), None)
         if owner != package and type(slot) is types.GetSetDescriptorType:  # not a property
             yield from ((f".{key}", child) for key, child in list(slot.__get__(value).items()))
-        yield from (("", child) for child in gc.get_referents(value))
+        yield from _unnamed(gc.get_referents(value))

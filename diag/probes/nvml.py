@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import uuid
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,8 @@ _started = False
 def ask(function: str, *args: Any, **kwargs: Any) -> Any:
     """The one gate to NVML, which it starts on first use."""
     global _started
+    if "pynvml" not in sys.modules:  # conda-forge's wrapper would print this in the user's cell
+        warnings.filterwarnings("ignore", "The pynvml package is deprecated")
     try:
         import pynvml
     except ImportError:

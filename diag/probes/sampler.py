@@ -1,6 +1,5 @@
 """A recording's one thread. It samples host, cards and Python's line, and spots stalls."""
 
-import gc
 import sys
 import threading
 import time
@@ -11,7 +10,7 @@ import psutil
 
 from diag.probes import nvml
 from diag.probes.base import Status
-from diag.probes.sites import Sites, chain
+from diag.probes.sites import Sites, chain, top_frames
 from diag.trace import HOST, UNTRACED, Device, Holding, Level, Sample, Share, Stall, Trace
 from diag.units import duration
 
@@ -80,7 +79,7 @@ class Sampler:
     def _run(self) -> None:
         try:
             while not self._done.wait(_PERIOD_S):
-                site = self._current_site()
+                site = self._sites.add(chain(top_frames().get(self._target)))
                 status = self._status()
                 now = self._now()
                 share = self._python.setdefault(site, Share(site, 0.0, first_s=now))
@@ -92,17 +91,6 @@ class Sampler:
                 self._watch(status, site)
         except Exception as error:
             self._problem = f"Sampling stopped early: {error!r}."
-
-    def _current_site(self) -> int:
-        # A collection inside _current_frames can deadlock CPython 3.11.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            lines = chain(sys._current_frames().get(self._target))
-        finally:
-            if collecting:
-                gc.enable()
-        return self._sites.add(lines)
 
     def _read_memory(self, status: Status | None, site: int) -> None:
         now = self._now()
@@ -173,7 +161,7 @@ class Sampler:
                 continue
             peak = max(levels, key=lambda level: level.live_bytes or 0)
             first, last = levels[0].live_bytes, levels[-1].live_bytes
-            measure = "resident memory" if name == HOST else "memory in use by NVML"
+            measure = "resident memory" if name == HOST else "used memory"
             trace.levels += levels
             trace.devices.append(
                 Device(device, "sampled", peak.live_bytes, first, last, peak.time_s, measure)

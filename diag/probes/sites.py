@@ -1,6 +1,7 @@
 """Which lines are the user's, what they are called, and what they say."""
 
 import functools
+import gc
 import linecache
 import os
 import sys
@@ -48,6 +49,17 @@ def is_user(frame: FrameType) -> bool:
 
 def main_globals() -> dict[str, object]:
     return vars(sys.modules["__main__"])
+
+
+def top_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame. A collection meanwhile can deadlock CPython 3.11."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def user_frames(frame: FrameType | None) -> Iterator[FrameType]:

@@ -105,7 +105,9 @@ def _header(
     } <= {*header}:
         raise InputError("it has neither a memory.used nor a utilization.gpu column")
     units = {
-        f: m[1].lower() for f, name in zip(header, names) if (m := re.search(r"[\[(](\w+)", name))
+        f: m[1].lower()
+        for f, name in zip(header, names)
+        if (m := re.search(r"[\[(](\w+)", name.replace(" ", "")))
     }
     return header, units, table
 
@@ -227,9 +229,7 @@ def _add_card(
         )
     samples = thin(samples, lambda sample: sample.used_bytes)
     levels = [Level(s.time_s, name, s.used_bytes) for s in samples if s.used_bytes is not None]
-    device = Device(
-        name, "sampled", measure="memory in use by NVML", card=rows[0][1][1].get("name", "")
-    )
+    device = Device(name, "sampled", measure="used memory", card=rows[0][1][1].get("name", ""))
     device.capacity_bytes = round(capacity) if capacity else None
     if levels:
         peak = max(levels, key=lambda level: level.live_bytes or 0)

@@ -166,7 +166,7 @@ def _matters(study: Study, device: Device) -> bool:
 
 
 def _memory(axes: Axes, study: Study, device: Device, rows: pd.DataFrame, time: pd.Series) -> None:
-    layers = [("live_bytes", device.measure.removesuffix(" by NVML"), BLUE, 0.45)]
+    layers = [("live_bytes", device.measure, BLUE, 0.45)]
     layers += [
         ("rounding_bytes", "rounding", VIOLET, 0.55),
         ("cached_bytes", "cached in pool", AMBER, 0.4),

@@ -42,11 +42,7 @@ class VirtualGpu:
 
     def __repr__(self) -> str:
         cards = f"{self.count} virtual GPUs" if self.count > 1 else "a virtual GPU"
-        model = f"{self.name}, " if self.name else ""
-        return (
-            f"Using {cards} ({model}{size(self.capacity_bytes)}). Sizes are MXNet's own; "
-            "values and times on it mean nothing."
-        )
+        return f"{cards} ({self.name}{', ' * bool(self.name)}{size(self.capacity_bytes)})"
 
 
 def _key(name: str) -> str:

@@ -101,5 +101,9 @@ def virtual_gpu(
         print("diag: the CPU wheel has no GPU, real or virtual; mxnet-cu112 does.", file=sys.stderr)
         return None
     switch_on(gpu)
-    print(f"diag: {'No real GPU works here. ' if fallback else ''}{gpu!r}", file=sys.stderr)
+    print(
+        f"diag: {'no real GPU works here, so ' * fallback}using {gpu!r}. Its sizes are MXNet's "
+        "own, but its values and times mean nothing.",
+        file=sys.stderr,
+    )
     return gpu

@@ -54,8 +54,8 @@ def _open(name: str) -> ctypes.CDLL:
     spec = importlib.util.find_spec(f"diag.virtual._{name.split('.')[0].replace('-', '_')}")
     if spec is None or spec.origin is None:
         raise DiagError(
-            "the virtual GPU was not compiled when diag was installed: it needs Linux x86-64 "
-            "and gcc. Install gcc, then reinstall diag"
+            "the virtual GPU is not compiled in this copy of diag. It needs Linux x86-64 and gcc: "
+            "install gcc, then diag again (with `pip install -e` to run from a checkout)"
         )
     return ctypes.CDLL(spec.origin)
 

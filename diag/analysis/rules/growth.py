@@ -31,6 +31,8 @@ def unbounded_queue(study: Study) -> Iterator[Finding]:
                     piled.append((row.site, row.queued_bytes, per_step, loop))
         held = sum(each[1] for each in piled)
         rise = (device.peak_bytes or 0) - (device.start_bytes or 0)
+        if not study.trace.failure:  # waiting cannot bring the peak below what is kept anyway
+            held = min(held, (device.peak_bytes or 0) - (device.end_bytes or 0))
         if held < max(QUEUE_BYTES, QUEUE_SHARE * rise):
             continue
         site, queued, per_step, loop = max(piled, key=lambda each: each[1])
@@ -80,7 +82,7 @@ def retained_arrays(study: Study) -> Iterator[Finding]:
             loop = study.loop_of(row.site)
             if row.device != device.name or not loop or _is_expected(study, row, loop):
                 continue
-            per_step = _growth_per_step(row, loop)
+            per_step = _growth_per_step(row, loop) or _kept_per_step(study, row, loop)
             held = max(at_end.get(row.site, 0), at_peak.get(row.site, 0))
             if per_step and held >= per_step * loop.steps / 2:  # else it was the queue's
                 leaks.append((row.site, per_step, min(held, per_step * loop.steps), loop))
@@ -124,6 +126,19 @@ def _growth_per_step(row: Growth, loop: Loop) -> float:
     allocations = row.allocations - (len(row.floors) - length) * row.stride
     per_allocation = (fourth - second) / ((starts[3] - starts[1]) * row.stride)
     return max(per_allocation * allocations / max(loop.steps - loop.marker.stride, 1), 0)
+
+
+def _kept_per_step(study: Study, row: Growth, loop: Loop) -> float:
+    """A deep queue reorders a line's allocations and hides its floor. What is left still tells."""
+    rows = [each for each in study.holdings(row.device) if each.site == row.site]
+    if loop.steps < LEAK_STEPS or study.queue_peak * loop.steps < 3 * loop.work:
+        return 0
+    if any(
+        each.end_bytes and each.kind not in ("other", "activations", "workspace") for each in rows
+    ):
+        return 0  # a model has many arrays too
+    holders = (h for h in study.trace.holders if (h.site, h.device) == (row.site, row.device))
+    return sum(h.held_bytes for h in holders if h.arrays >= 0.75 * loop.steps) / loop.steps
 
 
 def _is_expected(study: Study, row: Growth, loop: Loop) -> bool:

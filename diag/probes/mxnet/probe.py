@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from diag.errors import describe
 from diag.probes.base import Oldest, Reading, Root, Status, Unavailable
 from diag.probes.mxnet import build
 from diag.probes.mxnet.arrays import Reachable
@@ -150,11 +151,13 @@ class MXNetProbe:
         return time.monotonic() - self._only_others_since > _LAST_FREES_S
 
     def finish(self, trace: Trace, roots: Callable[[], list[Root]]) -> None:
-        reachable = None
+        reachable, self_tuning = None, []
         try:
+            self_tuning = parse(native().diag_self_tuning())
             worth_it = sum(each.live or 0 for each in self.status().devices.values()) >= MIB
             reachable = Reachable(self._id, roots() if worth_it else [])
-            self_tuning = parse(native().diag_self_tuning())
+        except Exception as error:  # the user's objects can be anything; the rest is still good
+            trace.notes.append(f"The search for who holds arrays failed ({describe(error)}).")
         finally:
             with ledger.lock:
                 reply = native().diag_stop(self._id, self._zero_ns)
@@ -169,8 +172,10 @@ class MXNetProbe:
         seen = msgspec.convert(_renumber(tables, site_ids), Trace)
         for name in tables:
             setattr(trace, name, getattr(seen, name))
-        trace.holders = reachable.holders(site_ids, trace.holdings)
-        trace.evidence += ["blocks", "growth", "engine", "operators", "shapes", "holders"]
+        trace.evidence += ["blocks", "growth", "engine", "operators", "shapes"]
+        if reachable:
+            trace.holders = reachable.holders(site_ids, trace.holdings)
+            trace.evidence.append("holders")
         trace.eager_layers = sorted(map(layer_of, self._labels.eager_layers))
         trace.self_tuning = sorted({*map(layer_of, self_tuning), *self._labels.self_tuning})
         trace.variables = dict(self._labels.variables)

@@ -8,8 +8,10 @@ import importlib.util
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_int32, c_int64, c_uint64, c_void_p
+from types import FrameType
 from typing import Any, get_args
 
 import msgspec
@@ -17,6 +19,7 @@ import msgspec
 from diag.probes.base import Unavailable
 from diag.probes.imports import ImportWatch
 from diag.probes.mxnet import build
+from diag.probes.sites import top_frames
 from diag.trace import Kind
 
 KINDS = {kind: number for number, kind in enumerate(get_args(Kind))}
@@ -59,8 +62,8 @@ def native() -> ctypes.PyDLL:
     spec = importlib.util.find_spec("diag.probes.mxnet._tracer")
     if spec is None or spec.origin is None:
         raise Unavailable(
-            "the tracer was not compiled when diag was installed "
-            "(it needs g++, Python's headers and Python 3.10 or 3.11)"
+            "the tracer is not compiled in this copy of diag (that needs g++, Python's headers "
+            "and Python 3.10 or 3.11 at install, and `pip install -e` to run from a checkout)"
         )
     try:
         library = ctypes.PyDLL(spec.origin)
@@ -91,6 +94,22 @@ def _family(kind: type) -> Iterator[type]:
     children: list[type] = kind.__subclasses__()
     for child in children:
         yield from _family(child)
+
+
+def _existing_arrays() -> list[Any]:
+    base = array_type()
+    kinds = tuple(_family(base))
+    # An array whose __del__ is running in another thread can be found, but its handle is gone.
+    for _ in range(200):
+        if not any(map(_is_finalising, top_frames().values())):
+            return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), base)]
+        time.sleep(0.0005)
+    return []
+
+
+def _is_finalising(frame: FrameType) -> bool:
+    codes = (each.f_code for each in (frame, frame.f_back) if each)
+    return any(code.co_name == "__del__" and "mxnet" in code.co_filename for code in codes)
 
 
 class _Ledger:
@@ -133,10 +152,7 @@ class _Ledger:
             build.identify(mxnet)
             check(native().diag_watch(mxnet.base._LIB._handle))
             self.running = True
-            base = array_type()
-            found = [
-                each for each in gc.get_referrers(*_family(base)) if issubclass(type(each), base)
-            ]
+            found = _existing_arrays()
             self.late = bool(found)
             for array in found:
                 native().diag_adopt(getattr(array, "handle", None))
