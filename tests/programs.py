@@ -234,6 +234,22 @@ CASES = [
     ),
     Case(
         "shape-churn",
+        "1952-a-new-executor-for-each-size",
+        """
+        body = mx.sym.Convolution(mx.sym.var("data"), num_filter=16, kernel=(3, 3))
+        MULTIPLE = 1
+        for _ in range(120):
+            h, w = (min(-(-random.randint(500, 1000) // MULTIPLE) * MULTIPLE, 1000) for _ in "hw")
+            executor = body.simple_bind(mx.gpu(), "null", data=(2, 1, h, w))
+            executor.forward()[0].wait_to_read()  # guilty
+        """,
+        pad,
+        reserved,
+        gpu="12GiB",
+        env={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"},
+    ),
+    Case(
+        "shape-churn",
         "onednn-cache",
         CONVS % ", dilation=2"
         + """

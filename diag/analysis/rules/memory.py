@@ -67,10 +67,9 @@ def activation_heavy(study: Study) -> Iterator[Finding]:
 def _plan(study: Study, device: Device, reuse_off: bool) -> str:
     if reuse_off:
         return "Unset `NNVM_EXEC_MATCH_RANGE`, whose value 0 switches reuse off, and bind again."
-    accumulate = (
-        "split the batch and accumulate gradients (`grad_req='add'`), which shrinks activations "
-        "in proportion"
-    )
+    accumulate = "use a smaller batch, which shrinks activations in proportion"
+    if any("backward" in row.operator for row in study.trace.work):
+        accumulate += ", and accumulate gradients over several (`grad_req='add'`)"
     if not device.is_gpu and study.trace.settings.get("MXNET_MKLDNN_ENABLED") != "0":
         return (
             f"On this CPU, {accumulate}. Hybridizing saves memory on a GPU but can cost it under "

@@ -181,9 +181,13 @@ def executor_regrowth(study: Study) -> Iterator[Finding]:
             if math.prod(row.shape) > math.prod(records[-1].shape):
                 records.append(row)
         grown = (device.peak_bytes or 0) - (device.start_bytes or 0)
-        outgrown = min(sum(row.allocated_bytes for row in records[:-1]), grown)
+        outgrown = sum(row.allocated_bytes for row in records[:-1])
         regrowths = sum(row.allocated_bytes > 0 for row in records[1:])
         if regrowths < REGROWTHS or outgrown < max(REGROWTH_BYTES, REGROWTH_SHARE * grown):
+            continue
+        # A new executor for every input keeps nothing, and allocates for small ones too.
+        smaller = [row.allocated_bytes for row in calls.late if row not in records]
+        if grown < outgrown / 2 or min(smaller, default=0) > records[0].allocated_bytes / 4:
             continue
         largest = tuple(max(sizes) for sizes in zip(*(row.shape for row in calls.rows)))
         yield found(
