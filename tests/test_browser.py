@@ -173,8 +173,8 @@ def test_in_jupyterlab(browser, notebook_file, lab, tmp_path):
     expect(note).to_have_text(at_peak)
     screenshot(explorer, "explorer")
     explorer.get_by_role("tab", name="Lines").click()
-    explorer.locator("select:visible").last.select_option(label="Compute")
-    expect(explorer.locator("tbody:visible tr").first).to_contain_text("nd.dot")
+    explorer.locator("select:visible").last.select_option(label="Blocked")
+    expect(explorer.locator("tbody:visible tr").first).to_contain_text("wait_to_read")
     explorer.get_by_role("button", name="unbounded-queue").click()
     expect(explorer.locator("tr.diag-problem:visible")).to_contain_text("samples.copy()")
 

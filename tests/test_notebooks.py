@@ -63,7 +63,7 @@ for profile in (never, unbounded):
     assert "retained-arrays" not in ids(profile)
 growth = sweep.set_index(["wait on", "steps between waits"])["growth, MiB"]
 assert growth["weights", 8] < growth["weights", 100] / 4 and sweep.result.nunique() == 1
-assert growth["input", 1] > 3 * growth["weights", 1]
+assert growth["input", 8] > 3 * growth["weights", 8]
 assert peak(bounded) < peak(unbounded) / 2 and "unbounded-queue" not in ids(bounded)
 """,
 }

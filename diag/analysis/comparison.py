@@ -134,7 +134,7 @@ def warnings(studies: dict[str, Study]) -> list[str]:
 def verdict(studies: dict[str, Study]) -> str:
     frame = overview(studies)
     rest = frame.iloc[1:]
-    known = rest["peak_bytes"].dropna()
+    known = (rest["peak_bytes"] + rest["reserved_peak_bytes"].fillna(0)).dropna()
     first = frame.iloc[0]
     other = rest.loc[known.idxmin()] if len(known) else rest.iloc[-1]
     parts = []

@@ -88,7 +88,7 @@ def _time_unit(end: float) -> tuple[float, str]:
 
 
 def _line(axes: Axes, x: Any, y: Any, colour: str, **style: Any) -> None:
-    style = {"drawstyle": "steps-post", "linewidth": 1.3} | style
+    style = {"drawstyle": "steps-post", "linewidth": 1.3, "legend": False} | style
     label = style.pop("label", None)
     sns.lineplot(x=list(x), y=list(y), ax=axes, color=colour, estimator=None, sort=False, **style)
     if label and axes.lines:
@@ -173,7 +173,8 @@ def _memory(axes: Axes, study: Study, device: Device, rows: pd.DataFrame, time: 
     ]
     layers += [("other_bytes", "context, others", INK, 0.25)]
     parts = rows[[column for column, *_ in layers]].astype(float).fillna(0)
-    unit, unit_name = _unit(parts.sum(axis=1).max())
+    resident = rows["resident_bytes"].astype(float)
+    unit, unit_name = _unit(max(parts.sum(axis=1).max(), resident.max() - resident.min()))
     floor = time * 0.0
     for column, label, colour, alpha in layers:
         if parts[column].any():
@@ -183,7 +184,6 @@ def _memory(axes: Axes, study: Study, device: Device, rows: pd.DataFrame, time: 
             )
             floor = top
     _line(axes, time, parts["live_bytes"] / unit, BLUE)
-    resident = rows["resident_bytes"].astype(float)
     if resident.notna().any() and device.measure != "resident memory" and study.times_are_real:
         change = (resident - resident.iloc[0] + (device.start_bytes or 0)).clip(lower=0)
         _line(
@@ -230,7 +230,7 @@ def _waits(axes: Axes, study: Study, step: float) -> None:
         )
 
 
-def comparison(curves: dict[str, pd.DataFrame], overview: pd.DataFrame, virtual: bool) -> Figure:
+def comparison(curves: dict[str, pd.DataFrame], overview: pd.DataFrame) -> Figure:
     """Each run's memory against its own progress."""
     reserved = overview["reserved_peak_bytes"].notna().any()
     unit, unit_name = _unit(overview[["peak_bytes", "reserved_peak_bytes"]].max().max())
@@ -245,10 +245,31 @@ def comparison(curves: dict[str, pd.DataFrame], overview: pd.DataFrame, virtual:
                     elapsed = rows["time_s"] - rows["time_s"].min()
                     progress = 100 * elapsed / (elapsed.max() or 1)
                     _line(axes, progress, rows[column] / unit, colour, label=label[:22])
-            _finish(axes, title + (" (virtual GPU)" if virtual else ""), unit_name, legend=False)
+            _finish(axes, title, unit_name, legend=False)
         if panels[0].lines:
             panels[0].legend(loc="upper left", bbox_to_anchor=(1.005, 1.05))
         panels[-1].set_xlabel("% of each run's own time")
+    return figure
+
+
+def peaks(overview: pd.DataFrame, title: str) -> Figure:
+    """Each run's peak as a bar, for when time means nothing."""
+    unit, unit_name = _unit(overview[["peak_bytes", "reserved_peak_bytes"]].max().max())
+    places = range(len(overview))
+    with _styled():
+        figure, (axes,) = _panels([0.3 + 0.32 * len(overview)])
+        figure.subplots_adjust(left=0.22)
+        for column, label, colour in (
+            ("reserved_peak_bytes", "reserved", "#ea961e66"),
+            ("peak_bytes", "live", BLUE),
+        ):
+            axes.barh(places, overview[column].fillna(0) / unit, 0.6, color=colour, label=label)
+        axes.set_yticks(places, [plain(str(label))[:28] for label in overview.index])
+        axes.invert_yaxis()
+        axes.grid(axis="y", visible=False)
+        axes.set_title(title, loc="left", pad=4, y=1)
+        axes.set_xlabel(unit_name)
+        axes.legend(loc="upper left", bbox_to_anchor=(1.005, 1.05))
     return figure
 
 

@@ -26,7 +26,9 @@ def build(
     def chart() -> "Figure":
         from diag.views import charts
 
-        return charts.comparison(curves, overview, virtual)
+        if virtual:
+            return charts.peaks(overview, "Peak memory (virtual GPU)")
+        return charts.comparison(curves, overview)
 
     tables = [
         _overview(overview),

@@ -175,6 +175,7 @@ def _layers(study: Study) -> Table:
     frame = tables.layers(study)
     if study.main_device:
         frame = frame[frame["device"] == study.main_device.name]
+    frame = frame[(frame["at_peak_bytes"] > 0) | study.times_are_real]
     kinds = [kind for kind in tables.KINDS if frame[tables.kind_column(kind)].any()]
     top, slowest = frame["at_peak_bytes"].max(), frame["compute_s"].max()
     timed = study.times_are_real

@@ -122,7 +122,7 @@ def mark(trace: Trace, estimates_before: list[int]) -> None:
     gpus = [device for device in trace.devices if device.is_gpu]
     if not gpus:
         return
-    names = {device.name for device in gpus}
+    names = {device.name for device in gpus} & {row.device for row in trace.work}
     now = estimates()
     guessed = [what for what, old, new in zip(_ESTIMATES, estimates_before, now) if new > old]
     if not guessed and any(

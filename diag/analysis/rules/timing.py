@@ -143,7 +143,7 @@ def misattributed_wait(study: Study) -> Iterator[Finding]:
         return
     rows = [row for row in others if row.site == site]
     causes = total(rows, lambda row: places[row.cause], lambda row: row.seconds)
-    top = next(iter(causes))
+    top, own = next(iter(causes)), study.compute.get(places[site])
     parts = (f"{place.label} ({duration(seconds)})" for place, seconds in list(causes.items())[:3])
     yield found(
         study,
@@ -152,8 +152,8 @@ def misattributed_wait(study: Study) -> Iterator[Finding]:
         site,
         f"{study.where(site)} only looks slow: of its {duration(blocked)}, "
         f"{duration(causes[top])} is work launched by {top.label}.",
-        f"It waited for {', '.join(parts)}. Its own operators took "
-        f"{duration(study.compute.get(places[site], 0))}.",
+        f"It waited for {', '.join(parts)}. "
+        + (f"Its own operators took {duration(own)}." if own else "It launched no work itself."),
         f"Make {top.label} cheaper. Removing the wait would not save its time: the work still has "
         "to run, and a loop with no wait at all fills memory.",
     )

@@ -122,6 +122,7 @@ void MeasureCard(abi::Context context) {
   size_t free, total;
   if (known || real.cuda_memory_info(&free, &total) != 0) return;
   Update(context, [&](State&, DeviceId, Device& device) {
+    if (device.capacity) return;  // another thread was first, and may have allocated since
     device.capacity = total;
     device.outside = std::max<Bytes>(total - free - device.reserved(), 0);
   });
@@ -139,13 +140,14 @@ void NoteDirect(int status, void* address, Bytes size) {
 
 int CudaMalloc(void** address, size_t size) {
   const abi::Handle* for_storage = ThisThread().allocating;
-  if (for_storage) MeasureCard(CurrentGpu());
+  MeasureCard(CurrentGpu());
   const int status = real.cuda_malloc(address, size);
   if (!for_storage) NoteDirect(status, status ? nullptr : *address, size);
   return status;
 }
 
 int CudaMallocPitch(void** address, size_t* pitch, size_t width, size_t height) {
+  MeasureCard(CurrentGpu());
   const int status = real.cuda_malloc_pitch(address, pitch, width, height);
   NoteDirect(status, status ? nullptr : *address, (status ? width : *pitch) * height);
   return status;
