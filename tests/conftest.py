@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 import threading
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 from support import HAS_CU112, Kernel
 
 import diag
+from diag.probes.mxnet.tracer import ledger
 
 # Tests run two at a time, and OpenMP threads that spin would starve the other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -17,6 +19,11 @@ settings.load_profile("seeded")
 
 if HAS_CU112:  # the wheel does not import without a driver; mx.cpu() stays real
     diag.virtual_gpu("12GiB", count=2)
+else:
+    ledger.acquire()  # as %load_ext and the virtual GPU do
+
+# A shell starts a background job with Ctrl-C ignored, and several tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):

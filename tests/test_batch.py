@@ -66,10 +66,11 @@ def small_net(batch_size):
     net = mx.gluon.nn.HybridSequential(prefix="")
     net.add(mx.gluon.nn.Conv2D(128, 3, prefix="a_"), mx.gluon.nn.Conv2D(256, 3, prefix="b_"))
     net.initialize(ctx=mx.gpu())
-    net.hybridize(static_alloc=True)
+    net.hybridize(static_alloc=True, inline_limit=0)
+    data = mx.nd.zeros((batch_size, 3, 64, 64), mx.gpu())
     for _ in range(2):
         with mx.autograd.record():
-            loss = net(mx.nd.zeros((batch_size, 3, 64, 64), mx.gpu())).sum()
+            loss = net(data).sum()
         loss.backward()
         mx.nd.waitall()
 

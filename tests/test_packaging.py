@@ -55,7 +55,8 @@ def test_installed_notebooks_run(sources, tmp_path, kind, notebook):
         ROOT / "data/README.md",
     ]
     assert copied == {path.name: path.read_bytes() for path in originals}
-    done = run(command, "report", f"out/{notebook}.ipynb", "--execute", cwd=tmp_path)
+    env = {"JUPYTER_PATH": f"{sys.prefix}/share/jupyter"}  # nbconvert's templates, borrowed too
+    done = run(command, "report", f"out/{notebook}.ipynb", "--execute", cwd=tmp_path, env=env)
     assert "[problem]" in done.stdout
 
 

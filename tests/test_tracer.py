@@ -180,9 +180,9 @@ def test_gluon_by_kind_and_layer(mx, options, warm):
 
     def step():
         with mx.autograd.record():
-            loss = net(mx.nd.ones((64, 200))).sum()
+            loss = net(mx.nd.ones((2048, 200))).sum()
         loss.backward()
-        trainer.step(64)
+        trainer.step(2048)
         mx.nd.waitall()
 
     if warm:
@@ -194,9 +194,22 @@ def test_gluon_by_kind_and_layer(mx, options, warm):
     weights = 4 * (200 * 300 + 300)
     assert wide.parameters_bytes == wide.gradients_bytes == weights
     assert wide.optimiser_state_bytes == 2 * weights
-    assert recording.profile.kinds.activations_bytes["cpu(0)"] >= 4 * 64 * 300
+    assert recording.profile.kinds.activations_bytes["cpu(0)"] >= 4 * 2048 * 300
     assert row(recording.profile, "trainer.step").ops >= 16
     assert len(recording.profile.steps) == 4
+
+
+def test_a_planned_buffer_is_not_charged_to_a_small_layer_that_borrows_it(mx):
+    net = mx.gluon.nn.HybridSequential(prefix="")
+    for index, width in enumerate((16, 16, 200, 200, 16)):
+        net.add(mx.gluon.nn.Dense(width, prefix=f"d{index}_"))
+    net.initialize()
+    net.hybridize()
+    with diag.record() as recording:
+        net(mx.nd.ones((1000, 16))).wait_to_read()
+    layers = recording.profile.layers.set_index("layer").activations_bytes
+    assert layers.sum() >= 2 * 4 * 1000 * 200 and layers["(shared buffers)"] > 0
+    assert layers[["d0", "d1", "d4"]].max() <= 2 * 4 * 1000 * 16
 
 
 def test_module_and_kvstore(mx):

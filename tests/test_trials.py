@@ -84,10 +84,10 @@ def test_failures_are_reported(function, options, reason, words):
 
 
 def linger(path):
-    child = subprocess.Popen(["sleep", "600"])
+    child = subprocess.Popen(["sleep", "300"])
     path.with_suffix(".tmp").write_text(f"{os.getpid()} {child.pid}")
     path.with_suffix(".tmp").rename(path)
-    time.sleep(600)
+    time.sleep(90)
 
 
 @pytest.mark.parametrize("how", ["timeout", "interrupt"])

@@ -83,10 +83,8 @@ def changing_shapes():
     net.hybridize()
     for _ in range(200):
         shape = (8, 3, chance.randint(150, 400), chance.randint(150, 400))
-        with mx.autograd.record():
-            loss = net(mx.nd.zeros(shape, mx.gpu())).mean()
-        loss.backward()
-        mx.nd.waitall()
+        with diag.record():  # unlike waitall(), its end lets the frees land, so reruns agree
+            net(mx.nd.empty(shape, mx.gpu()))
 
 
 def test_rounds_saving_is_predicted():

@@ -287,7 +287,7 @@ def batches(
     with _styled():
         figure, (axes,) = _panels([2.0])
         line = [fixed / unit, (fixed + per_sample * end) / unit]
-        _line(axes, [0, end], line, BLUE, drawstyle="default", label="fixed + per sample")
+        _line(axes, [0, end], line, BLUE, drawstyle="default", label="fitted line")
         fits, fails = runs[runs["fits"]], runs[~runs["fits"]]
         if len(fails):
             axes.plot(

@@ -43,10 +43,12 @@ class Labels:
         mx = self._mxnet
         gluon = mx.gluon
         self._wrap(gluon.Block, "__call__", self._block)
-        self._wrap(gluon.Parameter, "_finish_deferred_init", _named("parameters"))
+        self._wrap(
+            gluon.Parameter, "_finish_deferred_init", _named("other")
+        )  # a draft, on the host
         self._wrap(gluon.Parameter, "_init_impl", _named("parameters"))
         self._wrap(gluon.Parameter, "_init_grad", _named("gradients"))
-        self._wrap(gluon.ParameterDict, "initialize", _plain("parameters"))
+        self._wrap(gluon.ParameterDict, "initialize", _plain("other"))
         self._wrap(gluon.Trainer, "step", _plain("other"))
         self._wrap(mx.optimizer.Updater, "__call__", self._updater)
         for optimiser in {mx.optimizer.Optimizer, *mx.optimizer.Optimizer.opt_registry.values()}:

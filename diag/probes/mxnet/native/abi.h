@@ -101,6 +101,11 @@ struct Shape {
   int64_t inline_dims[4];
   const int64_t* heap_dims;
   const int64_t* dims() const { return ndim <= 4 ? inline_dims : heap_dims; }
+  int64_t size() const {
+    int64_t elements = 1;
+    for (int i = 0; i < ndim; ++i) elements *= dims()[i];
+    return elements;
+  }
 };
 
 // include/mxnet/ndarray.h. A chunk starts with its storage; sparse arrays add index buffers.

@@ -252,11 +252,9 @@ DIAG_API void diag_describe(int id, const abi::Array* array, ArrayInfo* info) {
     const auto recording = session.recordings.find(id);
     if (block == state.ledger->blocks.end() || recording == session.recordings.end()) return;
     const abi::Context context = state.ledger->devices[block->second.device].context;
-    int64_t elements = 1;
-    for (int i = 0; i < array->shape.ndim; ++i) elements *= array->shape.dims()[i];
     *info = {reinterpret_cast<uint64_t>(block->first),
              block->second.size,
-             elements,
+             array->shape.size(),
              int32_t(recording->second.Local(block->second.origin).site),
              context.type,
              context.id,

@@ -30,8 +30,8 @@ struct {
   void (*wait_for_all)(abi::Engine*);
   int (*bulk_size)(abi::Engine*);
   // Imperative::InvokeOp returns its state through a hidden first argument.
-  void* (*invoke)(void*, void*, const abi::Context*, const abi::Node*, const Arrays&, void*, void*,
-                  int, void*);
+  void* (*invoke)(void*, void*, const abi::Context*, const abi::Node*, const Arrays&, const Arrays&,
+                  void*, int, void*);
   CudnnFind cudnn_find[3];
 } real;
 
@@ -62,6 +62,7 @@ DeviceId Launch(State& state, Session& session, Thread& thread, Origin& origin, 
                                            std::strncmp(node->name, "node_", 5) != 0 &&
                                            (origin.layer || origin.kind))
     origin.layer = session.names.Intern(node->name);
+  origin.borrows = thread.node_borrows;
   EndGap(state, session, origin, device);
   if (std::strncmp(name, "Resource", 8) != 0)  // the engine seeding its own generators
     state.Each([&](Recording& recording) { recording.Launched(origin, device, point); });
@@ -262,8 +263,16 @@ bool CachesByShape(const char* type) {
   return false;
 }
 
+// Whether an array fills less than half of its buffer, even at four bytes an element.
+bool IsSmallPart(const abi::Array& array) {
+  return array.chunk && array.storage_type == 0 &&
+         __atomic_load_n(&array.chunk->storage.size, __ATOMIC_RELAXED) >
+             8 * size_t(array.shape.size());
+}
+
 void* Invoke(void* result, void* self, const abi::Context* context, const abi::Node* node,
-             const Arrays& inputs, void* outputs, void* requests, int mode, void* op_state) {
+             const Arrays& inputs, const Arrays& outputs, void* requests, int mode,
+             void* op_state) {
   Thread& thread = ThisThread();
   const char* type = node->type->name;
   if (thread.call && !inputs.empty() && CachesByShape(type)) {
@@ -277,6 +286,7 @@ void* Invoke(void* result, void* self, const abi::Context* context, const abi::N
     });
   }
   Assign launching(thread.node, node);
+  Assign borrows(thread.node_borrows, *node->name && !outputs.empty() && IsSmallPart(*outputs[0]));
   return real.invoke(result, self, context, node, inputs, outputs, requests, mode, op_state);
 }
 

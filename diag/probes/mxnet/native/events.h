@@ -39,6 +39,7 @@ struct Origin {
   uint16_t shape = 0;  // the input shape of the call it belongs to, or 0
   bool first_of_shape = false;
   Kind kind = kOther;
+  bool borrows = false;  // it writes into a graph's buffer that was sized for another layer
 };
 
 // One live allocation.

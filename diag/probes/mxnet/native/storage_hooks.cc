@@ -59,7 +59,10 @@ void Alloc(void* storage, abi::Handle* handle) {
   if (!thread.running) thread.context = handle->context;
   Locked([&](State& state) {
     if (!state.ledger) return;
-    if (!state.session || origin.time < state.session->start) origin.layer = 0;
+    if (!state.session || origin.time < state.session->start)
+      origin.layer = 0;
+    else if (origin.borrows && origin.kind == kActivations)
+      origin.layer = state.session->names.Intern("(shared buffers)");
     const Device& device = state.ledger->devices[state.ledger->Find(handle->context)];
     // A device that is met here for the first time has just read a pool with this block in it.
     const Bytes before = device.live || device.models[kNaive].reserved() ? device.pooled : 0;

@@ -30,7 +30,8 @@ struct Thread {
   // On a thread that launches.
   Call* call = nullptr;
   const abi::Node* node = nullptr;  // the graph node being launched
-  Nanos session = 0;                // the one that `scopes` belongs to
+  bool node_borrows = false;
+  Nanos session = 0;  // the one that `scopes` belongs to
   int depth = 0;
   Scope scopes[kMaxScopes] = {};
   int bulk_size = 0;  // operators gathered for the next bulk
