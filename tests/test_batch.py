@@ -65,12 +65,13 @@ def small_net(batch_size):
 
     net = mx.gluon.nn.HybridSequential(prefix="")
     net.add(mx.gluon.nn.Conv2D(128, 3, prefix="a_"), mx.gluon.nn.Conv2D(256, 3, prefix="b_"))
+    net.add(mx.gluon.nn.HybridLambda("sum"))  # outside the graph, its backward could overtake
     net.initialize(ctx=mx.gpu())
-    net.hybridize(static_alloc=True, inline_limit=0)
+    net.hybridize(static_alloc=True)
     data = mx.nd.zeros((batch_size, 3, 64, 64), mx.gpu())
     for _ in range(2):
         with mx.autograd.record():
-            loss = net(data).sum()
+            loss = net(data)
         loss.backward()
         mx.nd.waitall()
 
