@@ -66,14 +66,14 @@ def png(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def _panels(heights: list[float], share_x: bool = True) -> tuple[Figure, list[Axes]]:
+def _panels(heights: list[float], left: float = 0.08) -> tuple[Figure, list[Axes]]:
     # Margins are fixed in inches: automatic layout would draw everything twice.
     height = sum(heights) + 0.3 * len(heights) + 0.45
     figure = Chart(figsize=(_WIDTH, height))
-    margins = {"left": 0.08, "right": 0.8, "top": 1 - 0.28 / height, "bottom": 0.47 / height}
+    margins = {"left": left, "right": 0.8, "top": 1 - 0.28 / height, "bottom": 0.47 / height}
     space = 0.3 / (sum(heights) / len(heights))
     grid = {"height_ratios": heights, "hspace": space, **margins}
-    axes = figure.subplots(len(heights), sharex=share_x, squeeze=False, gridspec_kw=grid)
+    axes = figure.subplots(len(heights), sharex=True, squeeze=False, gridspec_kw=grid)
     return figure, list(axes[:, 0])
 
 
@@ -257,14 +257,13 @@ def peaks(overview: pd.DataFrame, title: str) -> Figure:
     unit, unit_name = _unit(overview[["peak_bytes", "reserved_peak_bytes"]].max().max())
     places = range(len(overview))
     with _styled():
-        figure, (axes,) = _panels([0.3 + 0.32 * len(overview)])
-        figure.subplots_adjust(left=0.22)
+        figure, (axes,) = _panels([0.3 + 0.32 * len(overview)], left=0.22)
         for column, label, colour in (
             ("reserved_peak_bytes", "reserved", "#ea961e66"),
             ("peak_bytes", "live", BLUE),
         ):
             axes.barh(places, overview[column].fillna(0) / unit, 0.6, color=colour, label=label)
-        axes.set_yticks(places, [plain(str(label))[:28] for label in overview.index])
+        axes.set_yticks(places, [plain(str(label))[:24] for label in overview.index])
         axes.invert_yaxis()
         axes.grid(axis="y", visible=False)
         axes.set_title(title, loc="left", pad=4, y=1)
