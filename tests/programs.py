@@ -338,15 +338,15 @@ CASES = [
         model = gluon.model_zoo.vision.resnet18_v1()
         model.initialize(ctx=mx.gpu())
         # fix here
-        for _ in range(3):
-            with autograd.record():
-                loss = model(nd.zeros((96, 3, 224, 224), mx.gpu())).sum()  # guilty
-            loss.backward()
-            nd.waitall()
+        with autograd.record():
+            scores = model(nd.zeros((96, 3, 224, 224), mx.gpu()))  # guilty
+        scores.wait_to_read()
+        scores.backward()
+        nd.waitall()
         """,
         insert("hybridize"),
         peak,
-        0.85,
+        0.95,
         gpu="12GiB",
         env={"MXNET_CUDNN_AUTOTUNE_DEFAULT": "0"},
         says="model.hybridize()",

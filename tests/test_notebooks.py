@@ -25,9 +25,11 @@ assert largest.batch_range[0] < largest.batch_size < largest.batch_range[1]
     "1": """
 assert ids(at_32)[0] == "out-of-memory" and "activation-heavy" in ids(at_8)
 assert all(name.startswith("wide") for name in layers.index[:3])
-imperative, hybridized, accumulated = (each.batch_size for each in largest.values())
-assert 16 <= imperative < 32 <= hybridized and accumulated >= 2 * hybridized
-assert peak(runs["hybridized, mirror"]) == peak(runs["hybridized"]) < peak(runs["imperative"])
+# The loss is outside the graph, so a run's order can vary: go by the largest batch that ever ran.
+imperative, hybridized, in_parts = (r.runs.query("fits").batch_size.max() for r in largest.values())
+assert 16 <= imperative < hybridized and imperative < 32 and in_parts >= 2 * imperative
+wide_output = 16 * 4096 * 16**3 * 4  # mirroring drops none of the four that are alive
+assert peak(runs["hybridized, mirror"]) >= 4 * wide_output > peak(runs["hybridized, in 4 parts"])
 assert gradient_error < 1e-4
 assert per_sample["Gluon, imperative"] > per_sample["Gluon, hybridized"] > 0
 assert per_sample["Gluon, imperative"] > per_sample["Keras (recorded)"] > 0

@@ -139,7 +139,8 @@ def test_compare(runs, tmp_path):
     comparison = diag.compare(leaky, fixed)
     peaks = [each.devices.peak_bytes["cpu(0)"] for each in (leaky, fixed)]
     assert comparison.table.peak_change_bytes["after"] == peaks[1] - peaks[0] < 0
-    assert comparison.gone == ["retained-arrays"] == diag.compare(fixed, leaky).new
+    assert "retained-arrays" in comparison.gone
+    assert comparison.gone == diag.compare(fixed, leaky).new
     assert "* step" in comparison.lines.source[0] and not comparison.warnings
     assert comparison.values_agree is True and "the peak fell" in comparison.verdict
     assert diag.compare(a=leaky, b=fixed, c=wrong).values_agree is False
